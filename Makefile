@@ -1,0 +1,36 @@
+PYTHON ?= python3
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+READY := .venv/.synced
+
+.PHONY: setup demo test verify fix protos bench chaos
+
+setup: $(READY)
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv
+
+$(READY): pyproject.toml uv.lock | $(UV)
+	$(UV) sync --quiet --locked --all-extras --all-groups --python $(PYTHON)
+	touch $@
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+verify: $(READY)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	$(BIN)/python -m tools.stubs --check
+
+fix: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/buf format --write
+
+protos: $(READY)
+	$(BIN)/python -m tools.stubs

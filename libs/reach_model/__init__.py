@@ -1,0 +1,1 @@
+"""Documents, manifests, conditions and access decisions. Pure: no sockets and no clock."""

@@ -1,0 +1,1 @@
+"""What every service shares: settings, identity, start-up, metrics and SQL."""

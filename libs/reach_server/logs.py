@@ -1,0 +1,49 @@
+"""One JSON object a line on stderr: a fixed event name plus fields."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "service": self._service,
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def configure(service: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter(service))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    _logger.setLevel(level.upper())
+
+
+_logger = logging.getLogger("reach")
+
+
+def debug(event: str, **fields: object) -> None:
+    _logger.debug(event, extra={"fields": fields})
+
+
+def info(event: str, **fields: object) -> None:
+    _logger.info(event, extra={"fields": fields})
+
+
+def warning(event: str, **fields: object) -> None:
+    _logger.warning(event, extra={"fields": fields})
+
+
+def exception(event: str, **fields: object) -> None:
+    _logger.exception(event, extra={"fields": fields})

@@ -1,0 +1,1 @@
+"""Batching, channels, errors and limits, shared by clients and services."""

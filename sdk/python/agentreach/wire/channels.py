@@ -1,0 +1,74 @@
+"""Channel and server options, which only work as a pair, and the credentials of a call."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import MAX_MESSAGE_BYTES
+
+Metadata = tuple[tuple[str, str], ...]
+
+# Names the replica that the registry should relay a call to.
+REPLICA_HEADER = "reach-replica"
+
+_BOTH_ENDS: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+    # This one, not keepalive_timeout_ms, decides when a frozen peer is dropped.
+    ("grpc.http2.ping_timeout_ms", 5_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+CLIENT_OPTIONS = [
+    *_BOTH_ENDS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Otherwise even loopback traffic follows http_proxy.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+SERVER_OPTIONS = [
+    *_BOTH_ENDS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Otherwise a second server shares a port that is in use, without an error.
+    ("grpc.so_reuseport", 0),
+]
+
+
+def read_secret(path: Path | str, what: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        message = f"cannot read the {what} {path}: {error.strerror}"
+        raise ReachError("INVALID_ARGUMENT", message) from None
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. Without a CA the system's roots are used; a certificate makes it mutual."""
+
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
+        """Returns the CA, the key and the certificate."""
+        return (
+            read_secret(self.ca_file, "CA file") if self.ca_file else None,
+            read_secret(self.key_file, "key file") if self.key_file else None,
+            read_secret(self.cert_file, "certificate file") if self.cert_file else None,
+        )
+
+
+def open_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
+    if tls is None:
+        return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(*tls.read())
+    return grpc.aio.secure_channel(address, credentials, CLIENT_OPTIONS)
+
+
+def bearer(token: str) -> Metadata:
+    return (("authorization", f"Bearer {token}"),)

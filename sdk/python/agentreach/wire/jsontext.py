@@ -1,0 +1,68 @@
+"""JSON text to values and back, with the same strictness everywhere."""
+
+import json
+import re
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import MAX_JSON_DEPTH
+
+_decode = msgspec.json.Decoder().decode
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def _dump_model(value: object) -> object:
+    dump = getattr(value, "model_dump", None)
+    if dump is None:
+        raise TypeError(f"a {type(value).__name__} has no JSON form")
+    return dump(mode="json")
+
+
+# The standard encoder, because msgspec's writes NaN as null.
+_encode = json.JSONEncoder(
+    ensure_ascii=False,
+    allow_nan=False,
+    separators=(",", ":"),
+    default=lambda value: msgspec.to_builtins(value, enc_hook=_dump_model),
+).encode
+
+
+def dumps(value: object, what: str = "value") -> str:
+    """Also takes dataclasses, pydantic models, dates, sets and the like."""
+    try:
+        text = _encode(value)
+        if not text.isascii():
+            text.encode()  # A lone surrogate would fail later, inside a shared batch.
+    except (TypeError, ValueError, RecursionError) as error:
+        message = f"the {what} cannot be sent as JSON: {error}"
+        raise ReachError("INVALID_ARGUMENT", message) from None
+    return text
+
+
+def loads(text: str, what: str = "value") -> Any:
+    try:
+        return _decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _malformed(what, error) from None
+
+
+def check(text: str, what: str) -> None:
+    """Refuses text that is not JSON or is nested too deeply, without building its value."""
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
+        if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
+            raise ReachError("TOO_LARGE", f"the {what} is nested over {MAX_JSON_DEPTH} levels deep")
+    try:
+        _skim(text)
+    except ValueError as error:
+        raise _malformed(what, error) from None
+
+
+def _malformed(what: str, error: Exception) -> ReachError:
+    return ReachError("INVALID_ARGUMENT", f"the {what} is not valid JSON: {error}")

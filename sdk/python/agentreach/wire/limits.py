@@ -1,0 +1,35 @@
+"""The stated limits. docs/limits.md explains each to users."""
+
+from agentreach.wire.errors import ReachError
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_PAYLOAD_BYTES = 16 * MIB  # a payload or an output
+MAX_CONTEXT_BYTES = 64 * KIB
+MAX_CHECKPOINT_BYTES = 1 * MIB
+MAX_CHUNK_BYTES = 1 * MIB
+MAX_MANIFEST_BYTES = 256 * KIB  # one skill or document
+MAX_TEXT_CHARS = 2000  # a reason, progress message or error message; longer ones are cut
+MAX_KEY_CHARS = 256
+MAX_JSON_DEPTH = 100
+MAX_EVENTS_PER_TASK = 1_000_000
+MAX_CALL_DEPTH = 20
+MAX_TIMEOUT_MS = 30 * 24 * 3600 * 1000
+MAX_SYNC_WAIT_MS = 10_000
+MAX_POLL_WAIT_MS = 60_000
+
+DEFAULT_TIMEOUT_MS = 15 * 60 * 1000
+DEFAULT_HEARTBEAT_MS = 15_000
+HEARTBEATS_PER_LEASE = 3
+
+BATCH_ITEMS = 512
+BATCH_BYTES = 1 * MIB  # a larger item travels alone
+# An audit record holds a payload and an output; the rest is headroom.
+MAX_MESSAGE_BYTES = 2 * MAX_PAYLOAD_BYTES + 16 * MIB
+
+
+def check_size(what: str, text: str, limit: int) -> None:
+    """Refuses text whose UTF-8 form is over the limit."""
+    if len(text) * 4 > limit and (size := len(text.encode())) > limit:
+        raise ReachError("TOO_LARGE", f"the {what} is {size:,} bytes; the limit is {limit:,}")

@@ -1,0 +1,68 @@
+"""Maps errors to and from gRPC statuses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from agentreach.wire.errors import CODES, ReachError
+
+DOMAIN = "agentreach"
+DETAILS_KEY = "grpc-status-details-bin"
+# The text is sent twice, once percent-encoded, and gRPC drops trailers over 8 KB.
+MAX_STATUS_BYTES = 1400
+
+_REASONS_WITHOUT_INFO = {
+    grpc.StatusCode.UNAVAILABLE: "UNAVAILABLE",
+    grpc.StatusCode.DEADLINE_EXCEEDED: "UNAVAILABLE",
+    grpc.StatusCode.CANCELLED: "UNAVAILABLE",
+    grpc.StatusCode.UNAUTHENTICATED: "UNAUTHENTICATED",
+    grpc.StatusCode.RESOURCE_EXHAUSTED: "TOO_LARGE",
+}
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: ReachError) -> NoReturn:
+    code = grpc.StatusCode[CODES.get(error.reason, "ABORTED")]
+    message = error.message.encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=code.value[0], message=message)
+    status.details.add().Pack(
+        error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=error.details)
+    )
+    if error.retryable or error.retry_after_ms:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(error.retry_after_ms)
+        status.details.add().Pack(retry)
+    await context.abort(code, message, ((DETAILS_KEY, status.SerializeToString()),))
+
+
+def from_rpc_error(failure: grpc.aio.AioRpcError, peer: str = "the mesh") -> ReachError:
+    packed = (failure.trailing_metadata() or grpc.aio.Metadata()).get(DETAILS_KEY)
+    if not isinstance(packed, bytes):
+        reason = _REASONS_WITHOUT_INFO.get(failure.code(), "INTERNAL")
+        if reason == "UNAVAILABLE":
+            return ReachError(reason, f"cannot reach {peer}: {failure.details()}", retryable=True)
+        return ReachError(reason, f"{peer} answered {failure.code().name}: {failure.details()}")
+    status = status_pb2.Status.FromString(packed)
+    info, retry = error_details_pb2.ErrorInfo(reason="INTERNAL"), error_details_pb2.RetryInfo()
+    retryable = False
+    for detail in status.details:
+        detail.Unpack(info)
+        retryable |= detail.Unpack(retry)
+    return ReachError(
+        info.reason,
+        status.message,
+        details=info.metadata,
+        retryable=retryable,
+        retry_after_ms=retry.retry_delay.ToMilliseconds(),
+    )
+
+
+@contextmanager
+def reach_errors(peer: str = "the mesh") -> Iterator[None]:
+    """Turns the gRPC failures of a block into ReachError."""
+    try:
+        yield
+    except grpc.aio.AioRpcError as failure:
+        raise from_rpc_error(failure, peer) from None

@@ -1,0 +1,42 @@
+"""The client's end of a two-way stream."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import grpc
+
+from agentreach.wire.batcher import Batcher
+from agentreach.wire.status import reach_errors
+from agentreach.wire.tasks import first_to_end
+
+Item = TypeVar("Item")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+async def exchange(
+    call: grpc.aio.StreamStreamCall[Request, Response],
+    outgoing: Batcher[Item],
+    pack: Callable[[list[Item]], Request],
+    receive: Callable[[Response], Awaitable[object] | None],
+) -> None:
+    """Sends batches and hands over responses until the stream ends. Raises ReachError."""
+
+    async def write(items: list[Item]) -> None:
+        try:
+            await call.write(pack(items))
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            # Only the reading half learns the true status, and it is about to.
+            await asyncio.Event().wait()
+
+    async def read() -> None:
+        async for response in call:
+            if (pending := receive(response)) is not None:
+                await pending
+
+    try:
+        with reach_errors():
+            await first_to_end(read(), outgoing.run(write))
+    finally:
+        call.cancel()

@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.sql.compiler import SQLCompiler
 
 from agentreach.wire.errors import ReachError
 
@@ -190,7 +189,7 @@ class Prepared:
 
     def run(self, connection: sa.Connection, **values: object) -> int:
         """Returns the number of rows changed."""
-        compiled = cast(SQLCompiler, self._compile(connection.dialect))
+        compiled = self._compile(connection.dialect)
         order = compiled.positiontup
         cursor = connection.connection.cursor()
         cursor.execute(compiled.string, [values[name] for name in order] if order else values)

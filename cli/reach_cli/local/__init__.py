@@ -1,0 +1,1 @@
+"""A whole mesh as child processes on loopback."""

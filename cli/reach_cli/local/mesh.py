@@ -1,0 +1,136 @@
+"""Starts and stops the services of one mesh, and makes its keys and tokens."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from agentreach.wire.ids import new_id, now_ms
+from reach_cli.local.ports import free_block
+from reach_cli.local.process import ServiceProcess
+from reach_model.identity import Caller
+from reach_server.tokens import SigningKey, sign_identity
+
+SERVICES = ("registry", "gateway", "router", "executor", "audit")
+# Each part stops before those that it needs for a clean stop.
+STOP_ORDER = (("gateway", "executor"), ("router", "audit"), ("registry",))
+PORTS_PER_SERVICE = 2  # its own, then its /metrics
+TOKEN_LIFETIME_S = 365 * 24 * 3600
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replaces the file at once, with one that only its owner can read."""
+    draft = path.with_name(f"{path.name}.new")
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class LocalMesh:
+    """Keeps its state in `directory`, unless given an `etcd` address or a `database` URL.
+
+    `first_port` 0 picks free ports. `settings` are further REACH_* variables for every service.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        etcd: str | None = None,
+        database: str | None = None,
+        first_port: int = 0,
+        services: Sequence[str] = SERVICES,
+        settings: Mapping[str, str] | None = None,
+    ) -> None:
+        self.directory = directory.resolve()
+        (self.directory / "logs").mkdir(parents=True, exist_ok=True)
+        self._key = SigningKey.load(self._key_file("signing"))
+        self._etcd = etcd
+        self._database = database
+        self._settings = dict(settings or {})
+        first_port = first_port or free_block(PORTS_PER_SERVICE * len(SERVICES))
+        self.address = f"127.0.0.1:{first_port}"
+        self.http_url = f"http://127.0.0.1:{first_port + PORTS_PER_SERVICE}"
+        self.admin_token = self.token("admin", kind="human", roles=["admin"], provides=["*"])
+        self.processes: list[ServiceProcess] = []
+        for service in services:
+            self._define(service, first_port + PORTS_PER_SERVICE * SERVICES.index(service), {})
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __getitem__(self, service: str) -> ServiceProcess:
+        """The service's first replica."""
+        return next(process for process in self.processes if process.service == service)
+
+    def token(
+        self,
+        subject: str,
+        *,
+        kind: str = "agent",
+        roles: Sequence[str] = (),
+        provides: Sequence[str] = (),
+        lifetime_s: float = TOKEN_LIFETIME_S,
+    ) -> str:
+        now = now_ms()
+        expiry = now + int(lifetime_s * 1000)
+        caller = Caller(subject, kind, tuple(roles), tuple(provides), new_id(), now, expiry)
+        return sign_identity(self._key, caller)
+
+    def start(self) -> None:
+        try:
+            for process in self.processes:
+                process.start()
+            for process in self.processes:
+                process.wait_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def add_replica(self, service: str, **settings: str) -> ServiceProcess:
+        """Starts one more replica on free ports, without waiting for it."""
+        process = self._define(service, free_block(PORTS_PER_SERVICE), settings)
+        process.start()
+        return process
+
+    def stop(self) -> None:
+        for services in STOP_ORDER:
+            stopping = [process for process in self.processes if process.service in services]
+            for process in stopping:
+                process.terminate()
+            for process in stopping:
+                process.wait_stopped()
+
+    def _define(self, service: str, port: int, extra: Mapping[str, str]) -> ServiceProcess:
+        settings = {
+            "REACH_HOST": "127.0.0.1",
+            "REACH_ADDRESS": self.address,
+            "REACH_TOKEN": self.token(f"reach-{service}", kind="tool", roles=["service"]),
+        }
+        if service == "registry":
+            settings["REACH_SIGNING_KEY_FILE"] = str(self._key_file("signing"))
+            settings["REACH_ETCD"] = self._etcd or ""
+            settings["REACH_DATA_DIR"] = "" if self._etcd else str(self.directory)
+        if service in ("executor", "audit"):
+            settings["REACH_DATABASE"] = (
+                self._database or f"sqlite:///{self.directory}/{service}.db"
+            )
+        if service == "audit":
+            settings["REACH_AUDIT_KEY_FILE"] = str(self._key_file("audit"))
+        replicas = sum(process.service == service for process in self.processes)
+        log = self.directory / "logs" / f"{service}{f'-{replicas + 1}' if replicas else ''}.log"
+        process = ServiceProcess(service, port, {**settings, **self._settings, **extra}, log)
+        self.processes.append(process)
+        return process
+
+    def _key_file(self, name: str) -> Path:
+        path = self.directory / f"{name}.key"
+        if not path.exists():
+            write_private(path, SigningKey().to_pem())
+        return path

@@ -1,0 +1,24 @@
+"""Finds ports for a mesh that was given none."""
+
+import random
+import socket
+
+# Below the ports that the system gives to outgoing connections, so that one of those cannot take
+# a service's port while it restarts.
+_CANDIDATES = range(10_000, 32_000)
+
+
+def is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def free_block(count: int) -> int:
+    """The first of `count` consecutive free ports."""
+    while True:
+        first = random.SystemRandom().choice(_CANDIDATES)
+        if all(map(is_free, range(first, first + count))):
+            return first

@@ -1,0 +1,97 @@
+"""One service as a child process that cannot outlive its parent."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentreach.wire.errors import ReachError
+
+START_TIMEOUT_S = 60.0
+STOP_TIMEOUT_S = 12.0
+
+
+class ServiceProcess:
+    def __init__(self, service: str, port: int, settings: Mapping[str, str], log: Path) -> None:
+        self.service = service
+        self.address = f"127.0.0.1:{port}"
+        self.metrics_address = f"127.0.0.1:{port + 1}"
+        self.log = log
+        self.settings = {"REACH_PORT": str(port), "REACH_METRICS_PORT": str(port + 1), **settings}
+        self._child: subprocess.Popen[bytes] | None = None
+        self._log_offset = 0
+
+    @property
+    def pid(self) -> int:
+        assert self._child is not None
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child is not None and self._child.poll() is None
+
+    def start(self) -> None:
+        """Returns at once. Call it again to restart a process that has ended."""
+        self.wait_stopped()
+        with self.log.open("ab") as log:
+            self._log_offset = log.tell()
+            self._child = subprocess.Popen(
+                # -P: a file in the user's folder must not shadow a module.
+                [sys.executable, "-P", "-m", f"reach_{self.service}"],
+                env={**os.environ, **self.settings, "REACH_EXIT_WITH_STDIN": "true"},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                # Ctrl-C reaches only the parent, which stops the services in order.
+                start_new_session=True,
+            )
+
+    def wait_ready(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while time.monotonic() < deadline:
+            alive = self.alive
+            for event in self.events():
+                if event["event"] == "ready":
+                    return
+                if event["event"] == "fatal":
+                    raise ReachError(event["reason"], f"{self.service}: {event['message']}")
+            if not alive:
+                break
+            time.sleep(0.02)
+        raise ReachError("UNAVAILABLE", f"the {self.service} did not start; see {self.log}")
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """What it has logged since it last started."""
+        with self.log.open("rb") as log:
+            log.seek(self._log_offset)
+            for line in log:
+                if line.startswith(b'{"time"') and line.endswith(b"\n"):
+                    yield json.loads(line)
+
+    def terminate(self) -> None:
+        if self._child is not None:
+            self._child.terminate()
+
+    def wait_stopped(self) -> None:
+        """Kills it if it takes too long."""
+        if self._child is None:
+            return
+        try:
+            self._child.communicate(timeout=STOP_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.communicate()
+        self._child = None
+
+    def stop(self) -> None:
+        self.terminate()
+        self.wait_stopped()
+
+    def kill(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+        self.wait_stopped()

@@ -1,0 +1,79 @@
+"""Fixtures that every area shares. All of them are real processes."""
+
+import itertools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from reach_cli.local.mesh import LocalMesh
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+_numbers = itertools.count(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_ambient_mesh(tmp_path_factory):
+    """Keeps the tests away from a mesh that the developer has running."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("REACH_")]:
+            patch.delenv(name)
+        patch.setenv("REACH_DEV_DIR", str(tmp_path_factory.mktemp("dev")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    from tests.support.servers import Etcd
+
+    with Etcd(tmp_path_factory.mktemp("etcd")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    from tests.support.servers import Postgres
+
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_mesh(etcd, tmp_path_factory):
+    """`with new_mesh(…) as mesh` gives a mesh of its own on real etcd; see LocalMesh."""
+
+    def make(settings=None, **options):
+        settings = {"REACH_ETCD_PREFIX": f"/mesh-{next(_numbers)}/", **(settings or {})}
+        options.setdefault("etcd", etcd.address)
+        return LocalMesh(tmp_path_factory.mktemp("mesh"), settings=settings, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def mesh(new_mesh):
+    """Shared by all tests: use `unique` names, and do not stop its services."""
+    with new_mesh() as shared:
+        yield shared
+
+
+@pytest.fixture
+def admin(mesh):
+    from tests.support.client import Client
+
+    with Client(mesh.address, mesh.admin_token) as client:
+        yield client
+
+
+@pytest.fixture
+def unique():
+    """`unique("echo")` is a name that no other test uses, nor one that resembles it."""
+    return lambda word: f"{word}_{next(_numbers)}_{os.urandom(4).hex()}"

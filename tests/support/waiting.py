@@ -1,0 +1,27 @@
+"""Waits for a condition with a deadline, never for a fixed time."""
+
+import asyncio
+import inspect
+import time
+
+
+def until(condition, timeout=30):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not true within {timeout} s; last value {value!r}"
+        time.sleep(0.02)
+    return value
+
+
+async def eventually(condition, timeout=30):
+    """The same in a coroutine; `condition` may be async."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return value
+        assert time.monotonic() < deadline, f"not true within {timeout} s; last value {value!r}"
+        await asyncio.sleep(0.02)

@@ -1,0 +1,155 @@
+"""Finds the servers that tests and benchmarks run, unpacking a missing one into .tools/.
+
+`python -m tools.programs NAME` prints the program's path. Nothing is installed system-wide.
+"""
+
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+INSTALL_TIMEOUT_S = 600
+
+
+class ProgramMissing(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Program:
+    debian: str = ""
+    conda: str = ""
+    npm: str = ""
+    # Where its Debian package puts it.
+    folder: str = "usr/bin"
+    # Programs that must be beside it. They tell a server from a client or a shim of that name.
+    beside: tuple[str, ...] = ()
+
+
+PROGRAMS = {
+    "etcd": Program(debian="etcd-server", conda="etcd"),
+    "postgres": Program(
+        debian="postgresql",
+        conda="postgresql",
+        folder="usr/lib/postgresql/*/bin",
+        beside=("initdb",),
+    ),
+    "redis-server": Program(debian="redis-server", conda="redis-server"),
+    "restate-server": Program(npm="@restatedev/restate-server"),
+}
+
+
+def find(name: str) -> Path:
+    if name not in PROGRAMS:
+        raise ProgramMissing(f"{name!r} is not one of {', '.join(PROGRAMS)}")
+    if path := _present(name):
+        return path
+    TOOLS.mkdir(exist_ok=True)
+    with (TOOLS / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _present(name) or _install(name)
+
+
+def _present(name: str) -> Path | None:
+    for path in _candidates(name):
+        if all(path.with_name(other).exists() for other in (name, *PROGRAMS[name].beside)):
+            return path
+    return None
+
+
+def _candidates(name: str) -> Iterator[Path]:
+    if on_path := shutil.which(name):
+        yield Path(on_path)
+        yield Path(on_path).resolve()
+    yield from sorted(Path("/").glob(f"{PROGRAMS[name].folder}/{name}"), reverse=True)
+    if (TOOLS / name / "complete").exists():
+        yield TOOLS / name / "bin" / name
+
+
+def _install(name: str) -> Path:
+    program, home = PROGRAMS[name], TOOLS / name
+    sources: list[tuple[str, str, Callable[[str, Path], None]]] = [
+        (program.debian, "apt-get", _from_debian),
+        (program.conda, "micromamba", _from_conda_forge),
+        (program.npm, "npm", _from_npm),
+    ]
+    problems = []
+    for package, client, unpack in sources:
+        if not package:
+            continue
+        print(f"Fetching {package} into {home} with {client}", file=sys.stderr)
+        shutil.rmtree(home, ignore_errors=True)
+        try:
+            unpack(name, home)
+            _run(home / "bin" / name, "--version")
+        except (OSError, subprocess.TimeoutExpired, ProgramMissing) as problem:
+            problems.append(f"\n  with {client}: {problem}")
+        else:
+            (home / "complete").touch()
+            return home / "bin" / name
+    raise ProgramMissing(f"cannot get {name}; install it and put it on PATH{''.join(problems)}")
+
+
+def _from_debian(name: str, home: Path) -> None:
+    program, root = PROGRAMS[name], home / "root"
+    root.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(dir=home) as scratch:
+        # Its own lists and cache: the system's may be missing, and only root can refresh them.
+        for folder in ("lists", "archives"):
+            Path(scratch, folder, "partial").mkdir(parents=True)
+        apt = ["apt-get", "-qq", "-oDebug::NoLocking=1"]
+        apt += [f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
+        _run(*apt, "update")
+        _run(*apt, "install", "--download-only", "--no-install-recommends", program.debian)
+        for package in Path(scratch, "archives").glob("*.deb"):
+            _run("dpkg-deb", "--extract", package, root)
+    # Launchers point at the unpacked libraries by relative paths, so the folder can be copied.
+    libraries = ":".join(
+        f"$root/{folder.relative_to(root)}" for folder in root.glob("**/lib/*-linux-*")
+    )
+    (home / "bin").mkdir()
+    for each in (name, *program.beside):
+        for binary in root.glob(f"{program.folder}/{each}"):
+            launcher = home / "bin" / each
+            launcher.write_text(
+                '#!/bin/sh\nroot="$(dirname "$0")/../root"\n'
+                f'export LD_LIBRARY_PATH="{libraries}"\n'
+                f'exec "$root/{binary.relative_to(root)}" "$@"\n'
+            )
+            launcher.chmod(0o755)
+
+
+def _from_conda_forge(name: str, home: Path) -> None:
+    channel = ("--override-channels", "--channel", "conda-forge")
+    _run("micromamba", "create", "--yes", "--prefix", home, *channel, PROGRAMS[name].conda)
+
+
+def _from_npm(name: str, home: Path) -> None:
+    # Install scripts would report the download to the package's makers.
+    _run("npm", "install", "--prefix", home, "--ignore-scripts", "--no-audit", PROGRAMS[name].npm)
+    (home / "bin").mkdir()
+    # The binary itself, not its Node.js launcher, so that signals and CPU times are the server's.
+    for binary in home.glob(f"node_modules/{PROGRAMS[name].npm}-*/bin/{name}"):
+        (home / "bin" / name).symlink_to(os.path.relpath(binary, home / "bin"))
+
+
+def _run(*command: str | Path) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_TIMEOUT_S)
+    if done.returncode:
+        raise ProgramMissing(f"`{shlex.join(map(str, command))}` failed: {done.stderr[-1000:]}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(f"usage: python -m tools.programs {'|'.join(PROGRAMS)}")
+    try:
+        print(find(sys.argv[1]))
+    except ProgramMissing as missing:
+        sys.exit(str(missing))

@@ -1,4 +1,4 @@
-"""Real etcd and PostgreSQL on free loopback ports. They end when the process that made them does."""
+"""Real etcd and PostgreSQL on free loopback ports. They end with the process that made them."""
 
 import http.client
 import itertools

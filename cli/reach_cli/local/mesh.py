@@ -1,31 +1,21 @@
 """Starts and stops the services of one mesh, and makes its keys and tokens."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from agentreach.wire.ids import new_id, now_ms
+from reach_cli.local.keys import TOKEN_LIFETIME_S, ensure_key, mint, service_token
 from reach_cli.local.ports import free_block
 from reach_cli.local.process import ServiceProcess
-from reach_model.identity import Caller
-from reach_server.tokens import SigningKey, sign_identity
+from reach_server.tokens import SigningKey
 
 SERVICES = ("registry", "gateway", "router", "executor", "audit")
 # Each part stops before those that it needs for a clean stop.
 STOP_ORDER = (("gateway", "executor"), ("router", "audit"), ("registry",))
 PORTS_PER_SERVICE = 2  # its own, then its /metrics
-TOKEN_LIFETIME_S = 365 * 24 * 3600
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """Replaces the file at once, with one that only its owner can read."""
-    draft = path.with_name(f"{path.name}.new")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+PORT_COUNT = PORTS_PER_SERVICE * len(SERVICES)
+# A shell may hold these for another mesh; this one is on loopback, in clear text.
+_NOT_INHERITED = ("REACH_CA_FILE", "REACH_CERT_FILE", "REACH_KEY_FILE", "REACH_PUBLIC_ADDRESS")
 
 
 class LocalMesh:
@@ -46,11 +36,11 @@ class LocalMesh:
     ) -> None:
         self.directory = directory.resolve()
         (self.directory / "logs").mkdir(parents=True, exist_ok=True)
-        self._key = SigningKey.load(self._key_file("signing"))
+        self._key = SigningKey.load(ensure_key(self.directory, "signing"))
         self._etcd = etcd
         self._database = database
         self._settings = dict(settings or {})
-        first_port = first_port or free_block(PORTS_PER_SERVICE * len(SERVICES))
+        first_port = first_port or free_block(PORT_COUNT)
         self.address = f"127.0.0.1:{first_port}"
         self.http_url = f"http://127.0.0.1:{first_port + PORTS_PER_SERVICE}"
         self.admin_token = self.token("admin", kind="human", roles=["admin"], provides=["*"])
@@ -69,6 +59,15 @@ class LocalMesh:
         """The service's first replica."""
         return next(process for process in self.processes if process.service == service)
 
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that make a client this mesh's admin."""
+        return {
+            "REACH_ADDRESS": self.address,
+            "REACH_HTTP": self.http_url,
+            "REACH_TOKEN": self.admin_token,
+        }
+
     def token(
         self,
         subject: str,
@@ -78,10 +77,7 @@ class LocalMesh:
         provides: Sequence[str] = (),
         lifetime_s: float = TOKEN_LIFETIME_S,
     ) -> str:
-        now = now_ms()
-        expiry = now + int(lifetime_s * 1000)
-        caller = Caller(subject, kind, tuple(roles), tuple(provides), new_id(), now, expiry)
-        return sign_identity(self._key, caller)
+        return mint(self._key, subject, kind, roles, provides, lifetime_s)
 
     def start(self) -> None:
         try:
@@ -109,12 +105,13 @@ class LocalMesh:
 
     def _define(self, service: str, port: int, extra: Mapping[str, str]) -> ServiceProcess:
         settings = {
+            **dict.fromkeys(_NOT_INHERITED, ""),
             "REACH_HOST": "127.0.0.1",
             "REACH_ADDRESS": self.address,
-            "REACH_TOKEN": self.token(f"reach-{service}", kind="tool", roles=["service"]),
+            "REACH_TOKEN": service_token(self._key, service),
         }
         if service == "registry":
-            settings["REACH_SIGNING_KEY_FILE"] = str(self._key_file("signing"))
+            settings["REACH_SIGNING_KEY_FILE"] = str(ensure_key(self.directory, "signing"))
             settings["REACH_ETCD"] = self._etcd or ""
             settings["REACH_DATA_DIR"] = "" if self._etcd else str(self.directory)
         if service in ("executor", "audit"):
@@ -122,15 +119,9 @@ class LocalMesh:
                 self._database or f"sqlite:///{self.directory}/{service}.db"
             )
         if service == "audit":
-            settings["REACH_AUDIT_KEY_FILE"] = str(self._key_file("audit"))
+            settings["REACH_AUDIT_KEY_FILE"] = str(ensure_key(self.directory, "audit"))
         replicas = sum(process.service == service for process in self.processes)
         log = self.directory / "logs" / f"{service}{f'-{replicas + 1}' if replicas else ''}.log"
         process = ServiceProcess(service, port, {**settings, **self._settings, **extra}, log)
         self.processes.append(process)
         return process
-
-    def _key_file(self, name: str) -> Path:
-        path = self.directory / f"{name}.key"
-        if not path.exists():
-            write_private(path, SigningKey().to_pem())
-        return path

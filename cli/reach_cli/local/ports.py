@@ -16,9 +16,13 @@ def is_free(port: int) -> bool:
     return True
 
 
+def first_in_use(first: int, count: int) -> int | None:
+    return next((port for port in range(first, first + count) if not is_free(port)), None)
+
+
 def free_block(count: int) -> int:
     """The first of `count` consecutive free ports."""
     while True:
         first = random.SystemRandom().choice(_CANDIDATES)
-        if all(map(is_free, range(first, first + count))):
+        if first_in_use(first, count) is None:
             return first

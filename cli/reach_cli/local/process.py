@@ -22,6 +22,8 @@ class ServiceProcess:
         self.metrics_address = f"127.0.0.1:{port + 1}"
         self.log = log
         self.settings = {"REACH_PORT": str(port), "REACH_METRICS_PORT": str(port + 1), **settings}
+        # Files that the process keeps open, such as a lock that says it is still running.
+        self.inherited_fds: tuple[int, ...] = ()
         self._child: subprocess.Popen[bytes] | None = None
         self._log_offset = 0
 
@@ -46,23 +48,25 @@ class ServiceProcess:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                pass_fds=self.inherited_fds,
                 # Ctrl-C reaches only the parent, which stops the services in order.
                 start_new_session=True,
             )
 
     def wait_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while time.monotonic() < deadline:
-            alive = self.alive
-            for event in self.events():
-                if event["event"] == "ready":
-                    return
-                if event["event"] == "fatal":
-                    raise ReachError(event["reason"], f"{self.service}: {event['message']}")
-            if not alive:
-                break
+        while not any(event["event"] == "ready" for event in self.events()):
+            if not self.alive or time.monotonic() > deadline:
+                raise self.failure()
             time.sleep(0.02)
-        raise ReachError("UNAVAILABLE", f"the {self.service} did not start; see {self.log}")
+
+    def failure(self) -> ReachError:
+        """Why it has ended, or is not ready."""
+        for event in self.events():
+            if event["event"] == "fatal":
+                return ReachError(event["reason"], f"the {self.service}: {event['message']}")
+        what = "is not ready" if self.alive else "has ended"
+        return ReachError("UNAVAILABLE", f"the {self.service} {what}; see {self.log}")
 
     def events(self) -> Iterator[dict[str, Any]]:
         """What it has logged since it last started."""

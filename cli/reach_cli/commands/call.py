@@ -1,0 +1,85 @@
+"""`reach call`."""
+
+import asyncio
+from typing import Annotated
+
+import typer
+
+from agentreach.v1 import executor_pb2
+from agentreach.wire.ids import new_id
+from agentreach.wire.retry import through_outages
+from reach_cli import options
+from reach_cli.connection import Mesh, connect
+from reach_cli.following import follow_to_output
+from reach_cli.output import print_json, status
+from reach_cli.terminal import Styled, note, say
+from reach_model.plain import plain
+
+SUBMIT_PATIENCE_S = 10.0
+
+
+async def call(
+    skill: options.Skill,
+    acting_as: options.ActingAs = None,
+    payload: options.Payload = None,
+    context: options.Context = None,
+    version: options.Version = "",
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Bounds the task. Default: 15m.")
+    ] = None,
+    key: Annotated[
+        str, typer.Option(metavar="TEXT", help="Calls with the same key are one task.")
+    ] = "",
+    reason: options.Reason = "",
+    traceparent: Annotated[
+        str, typer.Option(envvar="TRACEPARENT", metavar="W3C", help="The trace to join.")
+    ] = "",
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="Print the task's id and leave it running.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Progress goes to stderr and the output to stdout. Ctrl-C cancels the task."""
+    request = executor_pb2.SubmitRequest(
+        skill=skill,
+        payload_json=options.payload_json(payload),
+        context_json=options.context_json(context),
+        version=version,
+        timeout_ms=0 if timeout is None else options.duration_ms(timeout, "--timeout"),
+        idempotency_key=key or new_id(),
+        reason=reason,
+        traceparent=traceparent,
+    )
+    async with connect() as mesh:
+        submitting = asyncio.create_task(_submit(await mesh.acting_as(acting_as), request))
+        try:
+            # Shielded, because a task that was accepted must be known to be cancelled.
+            task = await asyncio.shield(submitting)
+            if not as_json and task.requested_skill:
+                note(f"{task.requested_skill!r} was taken to mean {task.skill!r}")
+            if no_wait and as_json:
+                print_json(plain(task))
+            elif no_wait:
+                say(task.task_id)
+            else:
+                if not as_json:
+                    note(Styled(f"task {task.task_id}", "dim"))
+                # Under our own token, since the task may outlast the one made for --as.
+                await follow_to_output(mesh, task.task_id, as_json)
+        except asyncio.CancelledError:
+            await _cancel(mesh, (await submitting).task_id)
+            raise
+
+
+async def _submit(mesh: Mesh, request: executor_pb2.SubmitRequest) -> executor_pb2.Task:
+    accepted: executor_pb2.SubmitResponse = await through_outages(SUBMIT_PATIENCE_S)(
+        mesh.ask, mesh.executor.Submit, request
+    )
+    return accepted.task
+
+
+async def _cancel(mesh: Mesh, task_id: str) -> None:
+    request = executor_pb2.CancelTaskRequest(task_id=task_id, reason="interrupted with Ctrl-C")
+    task = (await mesh.ask(mesh.executor.CancelTask, request)).task
+    warning = "(it had started, and may have taken effect)" if task.outcome_unknown else ""
+    note(f"task {task_id}", status(plain(task)["state"]), warning)

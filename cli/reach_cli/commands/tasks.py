@@ -1,0 +1,86 @@
+"""`reach task`, `reach approve` and `reach reject`."""
+
+from typing import Annotated
+
+import typer
+
+from agentreach.v1 import executor_pb2
+from reach_cli import options
+from reach_cli.connection import connect
+from reach_cli.following import follow_to_output
+from reach_cli.output import elapsed, json_text, local_time, print_json, print_table, status
+from reach_cli.terminal import Part, Styled
+from reach_model.plain import embedded, plain
+
+PayloadHash = Annotated[
+    str, typer.Option(metavar="HEX", help="Decide only if the waiting payload has this hash.")
+]
+
+
+async def watch(task_id: options.TaskId, as_json: options.AsJson = False) -> None:
+    """Ctrl-C stops watching and leaves the task running."""
+    async with connect() as mesh:
+        await follow_to_output(mesh, task_id, as_json)
+
+
+async def get(task_id: options.TaskId, as_json: options.AsJson = False) -> None:
+    request = executor_pb2.GetTaskRequest(task_id=task_id)
+    async with connect() as mesh:
+        _show((await mesh.ask(mesh.executor.GetTask, request)).task, as_json)
+
+
+async def cancel(
+    task_id: options.TaskId, reason: options.Reason = "", as_json: options.AsJson = False
+) -> None:
+    request = executor_pb2.CancelTaskRequest(task_id=task_id, reason=reason)
+    async with connect() as mesh:
+        _show((await mesh.ask(mesh.executor.CancelTask, request)).task, as_json)
+
+
+async def approve(
+    task_id: options.TaskId,
+    reason: options.Reason = "",
+    sha256: PayloadHash = "",
+    as_json: options.AsJson = False,
+) -> None:
+    """`reach get approvals` shows what would run."""
+    request = executor_pb2.DecideRequest(
+        task_id=task_id, approve=True, reason=reason, payload_sha256=sha256
+    )
+    await _decide(request, as_json)
+
+
+async def reject(
+    task_id: options.TaskId, reason: options.Reason = "", as_json: options.AsJson = False
+) -> None:
+    await _decide(executor_pb2.DecideRequest(task_id=task_id, reason=reason), as_json)
+
+
+async def _decide(request: executor_pb2.DecideRequest, as_json: bool) -> None:
+    async with connect() as mesh:
+        _show((await mesh.ask(mesh.executor.Decide, request)).task, as_json)
+
+
+def _show(task: executor_pb2.Task, as_json: bool) -> None:
+    if as_json:
+        print_json(plain(task))
+        return
+    progress = f"{task.progress.fraction:.0%} {task.progress.message}"
+    facts: dict[str, Part] = {
+        "task": task.task_id,
+        "state": status(plain(task)["state"]),
+        "skill": task.skill,
+        "asked for": task.requested_skill,
+        "caller": task.caller,
+        "agent": task.agent_id and f"{task.agent_id} (attempt {task.attempt})",
+        "parent": task.parent_task_id,
+        "trace": task.trace_id,
+        "created": local_time(task.created_at_ms),
+        "took": elapsed(task.ended_at_ms - task.created_at_ms) if task.ended_at_ms else "",
+        "progress": progress if task.HasField("progress") and not task.ended_at_ms else "",
+        "waits for": ", ".join(f"reach approve {wait.task_id}" for wait in task.approvals),
+        "error": task.error.reason and f"{task.error.reason}: {task.error.message}",
+        "outcome": "unknown: it may have taken effect" if task.outcome_unknown else "",
+        "output": task.output_json and json_text(embedded(task.output_json)),
+    }
+    print_table((), ((Styled(name, "dim"), fact) for name, fact in facts.items() if fact))

@@ -1,0 +1,90 @@
+"""Listens for HTTP, and keeps the gateway listed in the registry."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from agentreach.v1 import registry_pb2
+from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import new_id
+from agentreach.wire.tasks import first_to_end
+from reach_gateway.app import create_app
+from reach_gateway.settings import GatewaySettings
+from reach_server import logs
+from reach_server.probes import serve_probes
+from reach_server.server import HEALTH_POLL_S, STOP_GRACE_S, binding
+from reach_server.settings import join_address
+from reach_server.view import RegistryView
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """`run_service` handles the signals."""
+        yield
+
+
+async def serve(settings: GatewaySettings) -> None:
+    view = RegistryView(settings)
+    http = _HttpServer(_configure(settings, view))
+
+    def problem() -> str | None:
+        return "shutting down" if http.should_exit else view.problem()
+
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    with binding(settings.host, settings.port, "REACH_PORT"):
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    with binding(settings.host, settings.metrics_port, "REACH_METRICS_PORT"):
+        metrics_port = serve_probes(settings, problem)
+    port = listener.getsockname()[1]
+    host = settings.advertise_host or settings.host
+    replica = registry_pb2.Replica(
+        service="gateway",
+        replica_id=new_id(),
+        address=join_address(host, settings.advertise_port or port),
+        metrics_address=join_address(host, metrics_port),
+    )
+    where = {
+        "address": join_address(settings.host, port),
+        "metrics_address": replica.metrics_address,
+    }
+    logs.info("listening", **where, replica_id=replica.replica_id)
+    serving = asyncio.create_task(http.serve([listener]))
+
+    async def report_ready_and_serve() -> None:
+        while problem():  # noqa: ASYNC110
+            await asyncio.sleep(HEALTH_POLL_S)
+        logs.info("ready", **where)
+        await asyncio.shield(serving)
+
+    try:
+        await first_to_end(report_ready_and_serve(), view.follow(), view.announce(replica))
+    finally:
+        http.should_exit = True
+        await serving
+
+
+def _configure(settings: GatewaySettings, view: RegistryView) -> uvicorn.Config:
+    config = uvicorn.Config(
+        create_app(settings, view),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_graceful_shutdown=int(STOP_GRACE_S),
+        ssl_certfile=settings.cert_file,
+        ssl_keyfile=settings.key_file,
+        ssl_ca_certs=settings.ca_file if settings.mutual_tls else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if settings.mutual_tls else ssl.CERT_NONE,
+    )
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        message = f"cannot use REACH_CERT_FILE, REACH_KEY_FILE and REACH_CA_FILE: {error}"
+        raise ReachError("INVALID_ARGUMENT", message) from None
+    return config

@@ -15,6 +15,9 @@ $(READY): pyproject.toml uv.lock | $(UV)
 	$(UV) sync --quiet --locked --all-extras --all-groups --python $(PYTHON)
 	touch $@
 
+demo: $(READY)
+	@$(BIN)/reach demo $(if $(filter-out 0,$(ETCD)),--etcd-program "$$($(BIN)/python -m tools.programs etcd)")
+
 test: $(READY)
 	$(BIN)/pytest -q -n 2
 

@@ -1,0 +1,129 @@
+"""CEL conditions. This is the only module that knows the CEL library and its faults."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+from cel_expr_python import cel
+
+MAX_CONDITION_CHARS = 4000
+# The library's `map` and `filter` take quadratic time.
+MAX_MAPPED_ITEMS = 1000
+
+_TEXT, _TEXTS = cel.Type.STRING, cel.Type.List(cel.Type.STRING)
+# Dotted names are variables of their own, so that a misspelt field does not compile.
+VARIABLES = {
+    "caller.id": _TEXT,
+    "caller.kind": _TEXT,
+    "caller.roles": _TEXTS,
+    "origin.id": _TEXT,
+    "origin.kind": _TEXT,
+    "origin.roles": _TEXTS,
+    "provider.id": _TEXT,
+    "provider.labels": cel.Type.Map(_TEXT, _TEXT),
+    "skill.name": _TEXT,
+    "skill.version": _TEXT,
+    "skill.scope": _TEXT,
+    "skill.tags": _TEXTS,
+    "context": cel.Type.Map(_TEXT, cel.Type.DYN),
+    "payload": cel.Type.DYN,
+}
+
+_STRING_OR_COMMENT = re.compile(
+    r"""\b[bB]?[rR](\"{3}|'{3}|"|').*?\1|(\"{3}|'{3}|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
+)
+_REFERENCE = re.compile(
+    r"\b(caller|origin|provider|skill|context|payload)\b(?:\s*\.\s*(\w+)\b(?!\s*\())?"
+)
+_MAPS_LISTS = re.compile(r"\.\s*(map|filter)\s*\(")
+_COMPILE_ERROR = re.compile(r"<input>:-?\d+:(-?\d+): (.*?)(?: \(in container ''\))?$", re.MULTILINE)
+_STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
+
+
+class ConditionError(Exception):
+    """The condition is neither true nor false for these values."""
+
+
+class Condition:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._program = _compile(text)
+        code = _STRING_OR_COMMENT.sub(" ", text)
+        references = _REFERENCE.findall(code)
+        self._maps_lists = bool(_MAPS_LISTS.search(code))
+        self._fixed = {f"{root}.{field}" for root, field in references} & VARIABLES.keys()
+        # The library converts all that it is given, so it gets only the fields that are named.
+        self._fields = {
+            name: {field for root, field in references if root == name}
+            for name in {root for root, _ in references} & VARIABLES.keys()
+        }
+        self.variables = frozenset(self._fixed | self._fields.keys())
+
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        """Raises ConditionError."""
+        data = {name: values[name] for name in self._fixed}
+        for name, fields in self._fields.items():
+            value = values[name]
+            if "" not in fields and isinstance(value, dict):
+                value = {field: value[field] for field in fields if field in value}
+            self._check(name, value)
+            data[name] = value
+        try:
+            result = self._program.eval(data=data)
+            outcome = result.value()
+        except Exception as error:  # Some faults are raised and others are returned.
+            raise ConditionError(_STATUS.sub("", str(error))) from None
+        if outcome is True or outcome is False:
+            return outcome
+        if result.type() == cel.Type.ERROR:
+            raise ConditionError(_STATUS.sub("", outcome))
+        raise ConditionError("its value is not true or false")
+
+    def _check(self, name: str, value: object) -> None:
+        for part in _parts(value):
+            if isinstance(part, str):
+                # The library would cut the text there, and `endsWith` could wrongly allow.
+                if "\0" in part:
+                    raise ConditionError(f"the {name} holds a NUL character")
+            elif self._maps_lists and isinstance(part, list | dict):
+                if len(part) > MAX_MAPPED_ITEMS:
+                    raise ConditionError(f"map and filter take at most {MAX_MAPPED_ITEMS} items")
+
+
+@lru_cache(maxsize=8192)
+def compile_condition(text: str) -> Condition:
+    """Raises ValueError."""
+    return Condition(text)
+
+
+def _parts(value: object) -> Iterator[object]:
+    pending = [value]
+    for part in pending:
+        yield part
+        if isinstance(part, dict):
+            pending += part
+            pending += part.values()
+        elif isinstance(part, list):
+            pending += part
+
+
+@cache
+def _environment() -> cel.Env:
+    return cel.NewEnv(variables=VARIABLES)
+
+
+def _compile(text: str) -> cel.Expression:
+    if len(text) > MAX_CONDITION_CHARS or "\0" in text:
+        raise ValueError(f"it must be at most {MAX_CONDITION_CHARS} characters, without NUL")
+    try:
+        program = _environment().compile(text)
+    except RuntimeError as error:
+        found = _COMPILE_ERROR.search(str(error))
+        cause = f"{found[2]} at column {found[1]}" if found else _STATUS.sub("", str(error))
+        if "undeclared reference" in cause:
+            cause += f"; the variables are {', '.join(VARIABLES)}"
+        raise ValueError(f"it does not compile: {cause}") from None
+    if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+        raise ValueError("its value is not true or false")
+    return program

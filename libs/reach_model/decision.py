@@ -1,0 +1,318 @@
+"""Decides a call from its plan: find, then check the input, then run, then order the versions."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+from msgspec import Struct
+
+from agentreach.v1 import common_pb2, router_pb2
+from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
+from reach_model import access
+from reach_model.access import Facts, Finding, Permit
+from reach_model.documents import DEFAULT_APPROVAL_TIMEOUT_MS, DEFAULT_FALLBACK, Route
+from reach_model.identity import Caller
+from reach_model.plan import Offer, Plan, Provider, Terms, has_labels
+from reach_model.preview import Trace
+from reach_model.strict_json import loads_unambiguous
+from reach_model.versions import in_range, parse_range
+
+# A plan remembers this many distinct kinds of call, each with a context no longer than this.
+MEMO_ENTRIES = 32
+MEMO_CONTEXT_CHARS = 512
+
+
+class Call(Struct, frozen=True, gc=False):
+    caller: Caller
+    origin: Caller
+    context_json: str = ""
+    payload_json: str = "{}"
+    version: str = ""
+    read_only: bool = False
+    # From 0 to 1 and fixed for a task; it picks the version when a route splits traffic.
+    roll: float = 0.0
+
+
+class Grant(Struct, frozen=True, gc=False):
+    """Leave to run on any of `providers`, which is empty while they are all away."""
+
+    providers: tuple[Provider, ...]
+    terms: Terms
+    payload_json: str
+    rule: str
+    policy: str
+    approval_policy: str
+    approval_timeout_ms: int
+    timeout_ms: int
+    fallback_action: str
+    caller_rate_limit: float
+    # Grants of one tier are equals. A later tier is for when earlier ones have nobody usable.
+    tier: int
+
+
+class Decision(Struct, frozen=True, gc=False):
+    refusal: ReachError | None
+    rule: str
+    policy: str
+    grants: Sequence[Grant]
+
+
+class _Candidate:
+    """An offer that passed the first step."""
+
+    def __init__(self, offer: Offer, finding: Finding, providers: tuple[Provider, ...]) -> None:
+        self.offer = offer
+        self.terms = offer.terms
+        self.providers = providers
+        self.rule = finding.rule
+        route = self.route = finding.route
+        timeouts = (offer.skill.timeout_ms, route.timeout_ms if route else 0)
+        self.timeout_ms = min(filter(None, timeouts), default=0)
+        self.fallback_action = route.fallback_action if route else DEFAULT_FALLBACK
+        self.rate_limit = route.rate_limit if route else 0
+        # Kept unless a policy reads the payload.
+        self.permit: Permit | None = None
+
+
+class _Found(Struct):
+    """The outcome of the first step."""
+
+    facts: Facts
+    candidates: list[_Candidate]
+    refused: Decision | None = None
+    split: Route | None = None
+
+
+def decide(plan: Plan, call: Call) -> Decision:
+    return _decide(plan, call, None)
+
+
+def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
+    """An empty `payload_json` is not validated, and conditions see an empty object."""
+    trace = Trace(plan, call.caller.subject)
+    decision = _decide(plan, call, trace)
+    if decision.refusal:
+        return trace.refused(decision.refusal, decision.rule)
+    best = next((grant for grant in decision.grants if grant.providers), decision.grants[0])
+    return trace.allowed(
+        rule=decision.rule,
+        policy=decision.policy,
+        approval_policy=best.approval_policy,
+        confirmation=best.terms.require_permission,
+        usable={provider.instance_id for grant in decision.grants for provider in grant.providers},
+    )
+
+
+def _decide(plan: Plan, call: Call, trace: Trace | None) -> Decision:
+    try:
+        payload = None
+        if plan.reads_payload:
+            payload = loads_unambiguous(call.payload_json or "{}", "payload")
+        if trace or plan.routes_read_payload:
+            found = _find(plan, call, payload, trace)
+        else:
+            found = _find_again(plan, call)
+        if found.refused is None:
+            return _run(plan, call, found, payload, trace)
+        return _refuse(found.refused.refusal, found.refused.rule)
+    except ReachError as error:
+        return _refuse(error, "")
+
+
+def _refuse(error: ReachError | None, rule: str, policy: str = "") -> Decision:
+    """Copies the error, because one that is remembered would gather tracebacks when raised."""
+    assert error is not None
+    return Decision(
+        ReachError(error.reason, error.message, details=error.details), rule, policy, ()
+    )
+
+
+def _find_again(plan: Plan, call: Call) -> _Found:
+    """Remembers the first step. The key must hold all that either step reads but the payload."""
+    caller = call.caller
+    context = call.context_json if plan.reads_context else ""
+    origin = call.origin if plan.reads_origin else None
+    key = (caller.subject, caller.kind, caller.roles, origin, context, call.version, call.read_only)
+    found: _Found | None = plan.memo.get(key)
+    if found is None:
+        found = _find(plan, call, None, None)
+        if len(plan.memo) >= MEMO_ENTRIES:
+            plan.memo.clear()
+        if len(context) <= MEMO_CONTEXT_CHARS:
+            plan.memo[key] = found
+    return found
+
+
+def _find(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> _Found:
+    if call.version:
+        try:
+            parse_range(call.version)
+        except ValueError as error:
+            raise ReachError("INVALID_ARGUMENT", str(error)) from None
+    facts = access.facts_about("caller", call.caller) | access.facts_about("origin", call.origin)
+    facts["payload"] = payload
+    if plan.reads_context:
+        facts["context"] = loads_unambiguous(call.context_json or "{}", "context")
+    notes = trace.notes if trace else []
+    if not plan.offers:
+        return _Found(facts, [], _unknown(plan, call.caller, facts, notes))
+
+    who = call.caller.subject
+    selected: list[_Candidate] = []
+    unlabelled: list[_Candidate] = []
+    denied: list[Finding] = []
+    unfit: list[tuple[str, str]] = []
+    for offer in plan.offers:
+        finding = access.find(plan.routes, offer, call.caller, facts | offer.facts, notes)
+        route = finding.route
+        if finding.refusal:
+            why = finding.refusal.message
+            denied.append(finding)
+        elif why := _why_unfit(offer, route, call):
+            unfit.append((finding.rule, why))
+        elif route and offer.labels is not None and not has_labels(offer.labels, route.labels):
+            why = f"it lacks the labels that route {route.name!r} selects"
+            unlabelled.append(_Candidate(offer, finding, ()))
+        else:
+            providers = offer.providers
+            if who in offer.agent_ids:
+                providers = tuple(each for each in providers if each.agent_id != who)
+            selected.append(_Candidate(offer, finding, providers))
+        if trace and why:
+            trace.left_out[offer] = why
+
+    # With nobody labelled as wanted the skill counts as offline, so a restart fails no call.
+    if candidates := selected or unlabelled:
+        split = next((c.route for c in candidates if c.route and c.route.versions), None)
+        return _Found(facts, candidates, split=split)
+    if unfit:
+        causes = "; ".join(list(dict.fromkeys(why for _, why in unfit))[:5])
+        refusal = ReachError("NO_PROVIDER", f"no provider of {plan.skill!r} fits: {causes}")
+        return _Found(facts, [], Decision(refusal, unfit[0][0], "", ()))
+    return _Found(facts, [], Decision(denied[0].refusal, denied[0].rule, "", ()))
+
+
+def _unknown(plan: Plan, caller: Caller, facts: Facts, notes: list[access.Note]) -> Decision:
+    """A private skill has the same plan as a name that nobody offers, and so the same refusal."""
+    name, who = plan.requested, caller.subject
+    offer = Offer(common_pb2.Skill(name=name))
+    finding = access.find(plan.routes, offer, caller, facts | offer.facts, notes)
+    details = {"step": "find"}
+    if finding.refusal is None:
+        reason, message = "UNKNOWN_SKILL", f"no agent offers {name!r} to {who!r}"
+        if not plan.suggestions:
+            message += "; is its agent running?"
+    elif finding.rule:
+        reason, message, details = "ROUTE_DENIED", finding.refusal.message, finding.refusal.details
+    else:
+        reason = "UNKNOWN_SKILL"
+        message = (
+            f"refused at the find step: {who!r} can find no skill {name!r}; either no agent "
+            f"offers it, or {access.route_hint(who, name)}"
+        )
+    if plan.suggestions:
+        message += f"; did you mean {' or '.join(map(repr, plan.suggestions))}?"
+    rule = finding.rule if reason == "ROUTE_DENIED" else ""
+    return Decision(ReachError(reason, message, details=details), rule, "", ())
+
+
+def _why_unfit(offer: Offer, route: Route | None, call: Call) -> str:
+    version = offer.version
+    if not in_range(version, call.version):
+        return f"version {version} is outside the requested range {call.version}"
+    if route and not in_range(version, route.version):
+        return f"version {version} is outside the range {route.version} of route {route.name!r}"
+    if route and route.versions and not route.versions.get(_share_of(version, route) or ""):
+        return f"route {route.name!r} gives version {version} no traffic"
+    if offer.agent_ids == {call.caller.subject}:
+        return "an agent is never routed to itself"
+    return ""
+
+
+def _run(plan: Plan, call: Call, found: _Found, payload: Any, trace: Trace | None) -> Decision:
+    grants: list[Grant] = []
+    refused = None
+    parsed = plan.reads_payload
+    tiers = _tiers(found.split, call) if found.split else None
+    for candidate in found.candidates:
+        terms = candidate.terms
+        text, filled = call.payload_json, payload
+        if (schema := terms.input_schema) and (text or not trace):
+            if not parsed:
+                payload, parsed = jsontext.loads(text or "{}", "payload"), True
+            if problem := schema.problem(payload):
+                error = ReachError("INVALID_INPUT", f"invalid input for {plan.skill!r}: {problem}")
+                refused = refused or _refuse(error, candidate.rule)
+                if trace:
+                    trace.left_out.setdefault(candidate.offer, error.message)
+                continue
+            filled, text = schema.fill(payload, text or "{}")
+        permit = candidate.permit or _permit(plan, call, found, candidate, filled, trace)
+        if permit.refusal:
+            refused = _refuse(permit.refusal, candidate.rule, permit.policy)
+            if trace:
+                trace.left_out.setdefault(candidate.offer, permit.refusal.message)
+            continue
+        approval = permit.approval
+        tier = 0
+        if tiers and found.split:
+            tier = tiers.get(_share_of(terms.version, found.split), len(tiers))
+        grants.append(
+            Grant(
+                candidate.providers,
+                terms,
+                text,
+                candidate.rule,
+                permit.policy,
+                approval.name if approval else "",
+                approval.approval_timeout_ms if approval else DEFAULT_APPROVAL_TIMEOUT_MS,
+                candidate.timeout_ms,
+                candidate.fallback_action,
+                candidate.rate_limit,
+                tier,
+            )
+        )
+    if len(grants) > 1:
+        grants.sort(
+            key=lambda grant: (grant.tier, not grant.providers, bool(grant.approval_policy))
+        )
+    elif refused and not grants:
+        return refused
+    return Decision(None, grants[0].rule, grants[0].policy, grants)
+
+
+def _permit(
+    plan: Plan, call: Call, found: _Found, candidate: _Candidate, payload: Any, trace: Trace | None
+) -> Permit:
+    offer = candidate.offer
+    facts = {**found.facts, **offer.facts, "payload": payload}
+    notes = trace.notes if trace else []
+    permit = access.permit(plan.policies, offer, call.caller, call.read_only, facts, notes)
+    if not plan.policies_read_payload:
+        candidate.permit = permit
+    return permit
+
+
+def _share_of(version: str, route: Route) -> str | None:
+    """The range in a route's split that a version counts under: its own, else the lightest."""
+    if version in route.versions:
+        return version
+    holding = (wanted for wanted in route.versions if in_range(version, wanted))
+    return min(holding, key=route.versions.__getitem__, default=None)
+
+
+def _tiers(route: Route, call: Call) -> dict[str | None, int]:
+    """Ranks the ranges of a split: the one that the roll picks, then the others by weight."""
+    roll, weights = call.roll, route.versions
+    if route.sticky:
+        digest = blake2b(f"{route.name}\0{call.caller.subject}".encode(), digest_size=4).digest()
+        roll = int.from_bytes(digest) / 2**32
+    point = roll * sum(weights.values())
+    # In a fixed order, so that raising a weight moves sticky callers one way only.
+    for chosen in sorted(weights):
+        point -= weights[chosen]
+        if point < 0:
+            break
+    ranked = sorted(weights, key=lambda wanted: (wanted != chosen, -weights[wanted], wanted))
+    return {wanted: tier for tier, wanted in enumerate(ranked)}

@@ -1,0 +1,174 @@
+"""A router's plan, compiled once so that deciding a call is cheap."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from agentreach.v1 import common_pb2, router_pb2
+from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
+from reach_model.conditions import compile_condition
+from reach_model.documents import Policy, Route, parse
+from reach_model.schemas import Schema, compile_schema
+from reach_model.skills import scope_of
+from reach_model.versions import UNVERSIONED, parse_version
+
+AnyRule = TypeVar("AnyRule", Route, Policy)
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    agent_id: str
+    instance_id: str
+    endpoint: str
+    max_concurrency: int
+    lease_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """How one declaration of a skill is to be run."""
+
+    version: str = UNVERSIONED
+    read_only: bool = False
+    repeatable: bool = False
+    read_timeout_ms: int = 0
+    exclusive: bool = False
+    require_permission: bool = False
+    rate_limit: float = 0
+    secret_fields: tuple[str, ...] = ()
+    input_schema: Schema | None = None
+    output_schema: Schema | None = None
+
+    def output_problem(self, output_json: str) -> str | None:
+        if self.output_schema is None:
+            return None
+        try:
+            return self.output_schema.problem(jsontext.loads(output_json or "null", "output"))
+        except ReachError as error:
+            return error.message
+
+
+class Offer:
+    """Providers that no rule tells apart, so that one verdict serves them all."""
+
+    def __init__(self, skill: common_pb2.Skill, agents: Iterable[common_pb2.Agent] = ()) -> None:
+        self.skill = skill
+        self.version = skill.version or UNVERSIONED
+        self.agents = list(agents)
+        self.providers = tuple(
+            Provider(a.agent_id, a.instance_id, a.endpoint, a.max_concurrency, a.lease_ms)
+            for a in self.agents
+            if not (a.not_ready or a.drained)
+        )
+        self.agent_ids = {agent.agent_id for agent in self.agents}
+        listed = skill.HasField("allowed_callers")
+        self.allowed_callers = tuple(skill.allowed_callers.callers) if listed else None
+        self.labels = dict(self.agents[0].metadata) if self.agents else None
+        self.facts: dict[str, Any] = {
+            "skill.name": skill.name,
+            "skill.version": self.version,
+            "skill.scope": scope_of(skill),
+            "skill.tags": list(skill.tags),
+        }
+        if self.agents:
+            self.facts |= {"provider.id": self.agents[0].agent_id, "provider.labels": self.labels}
+
+    @cached_property
+    def terms(self) -> Terms:
+        skill = self.skill
+        inputs = compile_schema(skill.input_schema_json) if skill.input_schema_json else None
+        outputs = compile_schema(skill.output_schema_json) if skill.output_schema_json else None
+        secrets = {name for schema in (inputs, outputs) if schema for name in schema.secret_fields}
+        read_only = skill.scope == common_pb2.SCOPE_READ_ONLY
+        return Terms(
+            version=self.version,
+            read_only=read_only,
+            repeatable=read_only or skill.idempotent,
+            read_timeout_ms=skill.read_timeout_ms,
+            exclusive=skill.HasField("allow_parallel") and not skill.allow_parallel,
+            require_permission=skill.require_permission,
+            rate_limit=skill.rate_limit,
+            secret_fields=tuple(sorted(secrets)),
+            input_schema=inputs,
+            output_schema=outputs,
+        )
+
+
+class Plan:
+    """Holds for one caller and one requested name."""
+
+    def __init__(self, proto: router_pb2.Plan) -> None:
+        # A copy, because a part of a message keeps the whole batch in memory.
+        proto = router_pb2.Plan.FromString(proto.SerializeToString())
+        self.requested = proto.requested
+        self.skill = proto.skill
+        self.match = proto.match
+        self.suggestions = tuple(proto.suggestions)
+        rules = [parse(document) for document in proto.documents]
+        self.routes = in_deciding_order(rule for rule in rules if isinstance(rule, Route))
+        self.policies = sorted(
+            (rule for rule in rules if isinstance(rule, Policy)),
+            key=lambda policy: (_POLICY_ORDER.index(policy.effect), policy.name),
+        )
+        by_routes, by_policies = _variables(self.routes), _variables(self.policies)
+        self.variables = by_routes | by_policies
+        self.reads_payload = "payload" in self.variables
+        self.routes_read_payload = "payload" in by_routes
+        self.policies_read_payload = "payload" in by_policies
+        self.reads_context = "context" in self.variables
+        self.reads_origin = any(name.startswith("origin.") for name in self.variables)
+        self.offers = self._group(proto)
+        # What `decide` worked out, by all that it depends on. It dies with the plan.
+        self.memo: dict[object, Any] = {}
+
+    def output_problem(self, version: str, output_json: str) -> str | None:
+        """For a result whose terms are no longer at hand. Fitting any declaration is enough."""
+        offers = [offer for offer in self.offers if offer.version == version]
+        problems = [offer.terms.output_problem(output_json) for offer in offers]
+        return problems[0] if problems and all(problems) else None
+
+    def _group(self, proto: router_pb2.Plan) -> list[Offer]:
+        selectors = [route.labels for route in self.routes if route.labels]
+        groups: dict[tuple[Any, ...], list[common_pb2.Agent]] = {}
+        for provider in proto.providers:
+            agent = provider.agent
+            key = (
+                provider.skill_index,
+                "provider.id" in self.variables and agent.agent_id,
+                "provider.labels" in self.variables and frozenset(agent.metadata.items()),
+                *(has_labels(agent.metadata, wanted) for wanted in selectors),
+            )
+            groups.setdefault(key, []).append(agent)
+        online = {key[0] for key in groups}
+        offers = [Offer(proto.skills[key[0]], agents) for key, agents in groups.items()]
+        offers += [Offer(skill) for index, skill in enumerate(proto.skills) if index not in online]
+        return sorted(offers, key=lambda offer: parse_version(offer.version), reverse=True)
+
+
+_POLICY_ORDER = ("deny", "require_approval", "allow")
+
+
+def in_deciding_order(routes: Iterable[Route]) -> list[Route]:
+    """Highest priority first. A tie goes to deny, and then to the more particular route."""
+    return sorted(
+        routes,
+        key=lambda route: (
+            -route.priority,
+            route.effect != "deny",
+            not (route.version or route.versions or route.labels),
+            "*" in route.target_skill,
+            "*" in route.source,
+            route.name,
+        ),
+    )
+
+
+def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
+    return all(labels.get(key) == value for key, value in wanted.items())
+
+
+def _variables(rules: Iterable[AnyRule]) -> set[str]:
+    conditions = (compile_condition(rule.condition) for rule in rules if rule.condition)
+    return {name for condition in conditions for name in condition.variables}

@@ -73,7 +73,7 @@ class Endpoints:
 
     def _method_handler(
         self, method: MethodDescriptor, serve: Callable[..., Any]
-    ) -> grpc.RpcMethodHandler[Any, Any]:
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
         succeeded = RPCS.labels(method.name, "OK")
 
         async def unary(request: object, context: Context) -> object:

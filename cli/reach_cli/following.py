@@ -17,6 +17,7 @@ from reach_model.plain import embedded, plain
 OUTAGE_PATIENCE_S = 60.0
 POLL_MS = 20_000
 BAR_CELLS = 20
+SHORT_OUTPUT_CHARS = 70  # fits on a line
 
 
 async def follow(
@@ -39,18 +40,25 @@ async def follow(
 
 
 async def follow_to_output(mesh: Mesh, task_id: str, as_json: bool) -> None:
-    """Prints the output on stdout, or raises the task's error."""
     display = EventDisplay()
     try:
         ending = await follow(mesh, task_id, _show_as_json if as_json else display.show)
     finally:
         display.end_line()
+    print_outcome(ending, one_line=as_json)
+
+
+def print_outcome(ending: executor_pb2.StateChanged, one_line: bool = False) -> None:
+    """Prints the output on stdout, or raises the task's error."""
     if ending.state != executor_pb2.TASK_STATE_SUCCEEDED:
         error = ReachError.from_proto(ending.error)
         if ending.outcome_unknown and error.reason != "OUTCOME_UNKNOWN":
             error.message += " (it had started, and may have taken effect)"
         raise error
-    print_json(embedded(ending.output_json), indent=0 if as_json else 2)
+    print_json(
+        embedded(ending.output_json),
+        indent=0 if one_line or len(ending.output_json) <= SHORT_OUTPUT_CHARS else 2,
+    )
 
 
 def _show_as_json(event: executor_pb2.Event) -> None:

@@ -30,8 +30,6 @@ async def apply(
     as_json: options.AsJson = False,
 ) -> None:
     documents = [document for path in dict.fromkeys(paths) for document in _read(path)]
-    if not documents:
-        raise options.invalid(f"there are no documents in {', '.join(paths)}")
     request = registry_pb2.ApplyRequest(documents=documents, dry_run=dry_run)
     async with connect() as mesh:
         changes = (await mesh.ask(mesh.registry.Apply, request)).changes

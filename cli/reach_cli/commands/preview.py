@@ -26,7 +26,7 @@ async def preview(
     if acting_as == "" or ((kind or role) and acting_as is None):
         raise options.invalid("name the caller to preview with --as ID")
     request = router_pb2.PreviewRequest(
-        source=acting_as,
+        source=acting_as or "",
         source_kind=kind,
         source_roles=role,
         skill=skill,

@@ -54,7 +54,9 @@ async def revoke(
 ) -> None:
     if bool(subject) == bool(token_id):
         raise options.invalid("give either a SUBJECT or --id")
-    request = registry_pb2.RevokeTokenRequest(subject=subject or None, token_id=token_id or None)
+    request = registry_pb2.RevokeTokenRequest(token_id=token_id or "")
+    if subject:
+        request.subject = subject
     async with connect() as mesh:
         await mesh.ask(mesh.registry.RevokeToken, request)
     if as_json:

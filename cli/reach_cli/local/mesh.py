@@ -103,6 +103,11 @@ class LocalMesh:
             for process in stopping:
                 process.wait_stopped()
 
+    def kill(self) -> None:
+        """Quicker than `stop`, for a mesh whose data is about to be thrown away."""
+        for process in self.processes:
+            process.kill()
+
     def _define(self, service: str, port: int, extra: Mapping[str, str]) -> ServiceProcess:
         settings = {
             **dict.fromkeys(_NOT_INHERITED, ""),

@@ -38,9 +38,9 @@ def create_app(settings: GatewaySettings, view: RegistryView) -> FastAPI:
         metadata = await caller_metadata(request, view.authenticator)
         body = await read_body(request, PreviewBody)
         question = router_pb2.PreviewRequest(
-            source=body.source,
+            source=body.source or "",
             skill=body.skill,
-            version=body.version,
+            version=body.version or "",
             context_json=json_text(body.context),
             payload_json=json_text(body.payload),
         )

@@ -82,13 +82,11 @@ class Condition:
 
     def _check(self, name: str, value: object) -> None:
         for part in _parts(value):
-            if isinstance(part, str):
-                # The library would cut the text there, and `endsWith` could wrongly allow.
-                if "\0" in part:
-                    raise ConditionError(f"the {name} holds a NUL character")
-            elif self._maps_lists and isinstance(part, list | dict):
-                if len(part) > MAX_MAPPED_ITEMS:
-                    raise ConditionError(f"map and filter take at most {MAX_MAPPED_ITEMS} items")
+            # The library would cut the text there, and `endsWith` could wrongly allow.
+            if isinstance(part, str) and "\0" in part:
+                raise ConditionError(f"the {name} holds a NUL character")
+            if self._maps_lists and isinstance(part, list | dict) and len(part) > MAX_MAPPED_ITEMS:
+                raise ConditionError(f"map and filter take at most {MAX_MAPPED_ITEMS} items")
 
 
 @lru_cache(maxsize=8192)

@@ -54,20 +54,19 @@ def is_typo(typed: str, meant: str) -> bool:
         return False
     if OSA.distance(typed, meant, score_cutoff=1) != 1:
         return False
-    edits = Levenshtein.editops(meant, typed)
+    edits = Levenshtein.editops(meant, typed).as_list()
     if len(edits) == 2:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
-    edit = edits[0]
-    at = edit.dest_pos
-    if edit.tag == "insert" and typed[at] in typed[at - 1] + typed[at + 1 : at + 2]:
+    [(slip, _, at)] = edits
+    if slip == "insert" and typed[at] in typed[at - 1] + typed[at + 1 : at + 2]:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
     # Another last letter is mostly another word: employee and employer, manage and manager.
-    if edit.tag != "delete" and at == len(typed) - 1 and typed[at] in "dre":
+    if slip != "delete" and at == len(typed) - 1 and typed[at] in "dre":
         return False
-    if edit.tag == "delete":
+    if slip == "delete":
         derived = at == len(typed) and typed[-1] == "e" and meant[-1] in "dr"
         return not derived and len(meant) >= MIN_LETTERS_TO_DROP_OR_MISS
-    if edit.tag == "replace" and _neighbours(typed[at], meant[at]):
+    if slip == "replace" and _neighbours(typed[at], meant[at]):
         return len(meant) >= MIN_LETTERS_TO_DROP_OR_MISS
     return len(meant) >= MIN_LETTERS_FOR_ANY_SLIP
 

@@ -1,0 +1,107 @@
+"""The catalogue as one caller sees it: which skill a name means, its plan, its listing. Pure."""
+
+from agentreach.v1 import common_pb2, router_pb2
+from reach_model.access import could_find
+from reach_model.documents import Route
+from reach_model.identity import Caller
+from reach_model.plan import in_deciding_order
+from reach_model.skills import name_problem
+from reach_model.versions import parse_version
+from reach_router.catalogue import Catalogue
+
+
+class Planner:
+    """Good until the catalogue changes. The skills that `operator` owns are never hidden."""
+
+    def __init__(
+        self, catalogue: Catalogue, caller: Caller, operator: Caller | None = None
+    ) -> None:
+        self._catalogue = catalogue
+        self._caller = caller
+        self._operator = operator
+        self._visible: dict[str, tuple[int, ...]] = {}
+
+    def plan(self, requested: str) -> router_pb2.Plan:
+        plan = router_pb2.Plan(requested=requested)
+        if name_problem(requested):
+            return plan
+        plan.skill, plan.match = self._resolve(requested)
+        rules = self._catalogue.rules.matching(self._caller.subject, plan.skill or requested)
+        documents = [each.document for each in rules if plan.skill or isinstance(each.rule, Route)]
+        plan.documents.extend(sorted(documents, key=lambda each: (each.kind, each.name)))
+        if plan.skill:
+            plan.MergeFrom(self._part(plan.skill))
+        else:
+            near = self._catalogue.names.nearest(requested, self._leads_somewhere)
+            plan.suggestions.extend(self._skills_named(near))
+        return plan
+
+    def listing(self, name: str) -> router_pb2.SkillListing | None:
+        if not self._declarations(name):
+            return None
+        part = self._part(name)
+        by_version = sorted(part.skills, key=lambda skill: parse_version(skill.version))
+        listing = router_pb2.SkillListing(
+            skill=by_version[-1],
+            versions=list(dict.fromkeys(skill.version for skill in by_version)),
+            agent_ids=sorted({provider.agent.agent_id for provider in part.providers}),
+        )
+        if not self._operates(name):
+            listing.skill.ClearField("allowed_callers")
+        return listing
+
+    def _resolve(self, requested: str) -> "tuple[str, router_pb2.NameMatch.ValueType]":
+        catalogue, nothing = self._catalogue, ("", router_pb2.NAME_MATCH_UNSPECIFIED)
+        # Nothing stands in for a skill that exists, or taking a route away would send its
+        # calls to a neighbour.
+        if requested in catalogue.supplies:
+            found = self._declarations(requested)
+            return (requested, router_pb2.NAME_MATCH_EXACT) if found else nothing
+        if requested in catalogue.aliases:
+            match, names = router_pb2.NAME_MATCH_ALIAS, [requested]
+        elif names := catalogue.names.respelt(requested, self._leads_somewhere):
+            match = router_pb2.NAME_MATCH_SPELLING
+        else:
+            match = router_pb2.NAME_MATCH_SIMILAR
+            names = catalogue.names.similar(requested, self._leads_somewhere)
+        skills = self._skills_named(names)
+        if len(skills) != 1:
+            return nothing
+        if match == router_pb2.NAME_MATCH_SIMILAR and any(
+            each.scope != common_pb2.SCOPE_READ_ONLY for each in self._part(skills[0]).skills
+        ):
+            return nothing
+        return skills[0], match
+
+    def _skills_named(self, names: list[str]) -> list[str]:
+        """The skills that these names or aliases stand for and that the caller can find."""
+        catalogue = self._catalogue
+        skills = (
+            skill
+            for name in names
+            for skill in ([name] if name in catalogue.supplies else sorted(catalogue.aliases[name]))
+        )
+        return [skill for skill in dict.fromkeys(skills) if self._declarations(skill)]
+
+    def _leads_somewhere(self, name: str) -> bool:
+        return bool(self._skills_named([name]))
+
+    def _operates(self, name: str) -> bool:
+        return self._operator is not None and self._operator.owns(name)
+
+    def _declarations(self, name: str) -> tuple[int, ...]:
+        """The positions of the declarations that are not private to the caller."""
+        if name not in self._visible:
+            supply = self._catalogue.supplies.get(name)
+            rules = self._catalogue.rules.matching(self._caller.subject, name)
+            routes = in_deciding_order(each.rule for each in rules if isinstance(each.rule, Route))
+            self._visible[name] = tuple(
+                index
+                for index, skill in enumerate(supply.declarations if supply else ())
+                if self._operates(name) or could_find(routes, skill, self._caller)
+            )
+        return self._visible[name]
+
+    def _part(self, name: str) -> router_pb2.Plan:
+        supply = self._catalogue.supplies[name]
+        return supply.part_of_plan(self._declarations(name), self._catalogue.drained)

@@ -6,8 +6,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from agentreach.v1 import common_pb2, router_pb2
-from agentreach.wire import jsontext
-from agentreach.wire.errors import ReachError
 from reach_model.conditions import compile_condition
 from reach_model.documents import Policy, Route, parse
 from reach_model.schemas import Schema, compile_schema
@@ -40,14 +38,6 @@ class Terms:
     secret_fields: tuple[str, ...] = ()
     input_schema: Schema | None = None
     output_schema: Schema | None = None
-
-    def output_problem(self, output_json: str) -> str | None:
-        if self.output_schema is None:
-            return None
-        try:
-            return self.output_schema.problem(jsontext.loads(output_json or "null", "output"))
-        except ReachError as error:
-            return error.message
 
 
 class Offer:
@@ -123,11 +113,10 @@ class Plan:
         # What `decide` worked out, by all that it depends on. It dies with the plan.
         self.memo: dict[object, Any] = {}
 
-    def output_problem(self, version: str, output_json: str) -> str | None:
-        """For a result whose terms are no longer at hand. Fitting any declaration is enough."""
-        offers = [offer for offer in self.offers if offer.version == version]
-        problems = [offer.terms.output_problem(output_json) for offer in offers]
-        return problems[0] if problems and all(problems) else None
+    @cached_property
+    def secret_fields(self) -> tuple[str, ...]:
+        """What any declaration marks as secret, since a refused call has no terms of its own."""
+        return tuple(sorted({name for offer in self.offers for name in offer.terms.secret_fields}))
 
     def _group(self, proto: router_pb2.Plan) -> list[Offer]:
         selectors = [route.labels for route in self.routes if route.labels]

@@ -31,6 +31,7 @@ class Schema:
             self._validator = jsonschema_rs.validator_for(schema, offline=True, mask="the value")
         except jsonschema_rs.ValidationError as error:
             raise ValueError(f"it is not a usable JSON Schema: {_describe(error)}") from None
+        self.text = text
         self._schema = schema
         properties = schema.get("properties", {}) if isinstance(schema, dict) else {}
         self._defaults = {

@@ -1,0 +1,1 @@
+"""ExecutorService: the batched stream and the plain RPCs, over the same code."""

@@ -1,0 +1,116 @@
+"""Finds a task wherever it is: here, in the store, or with the peer that owns it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+import sqlalchemy as sa
+
+from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
+from agentreach.wire.channels import Metadata, bearer
+from agentreach.wire.errors import ReachError
+from agentreach.wire.retry import is_outage
+from agentreach.wire.status import reach_errors
+from reach_executor.core.task import Task
+from reach_executor.engine import Engine
+from reach_executor.live import Live
+from reach_executor.store import queries
+from reach_model.identity import Caller
+from reach_server.peers import Peers
+from reach_server.sql import Database
+
+if TYPE_CHECKING:
+    from agentreach.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
+
+T = TypeVar("T")
+
+ADOPTION_WAIT_S = 15.0  # how long a request waits for a dead executor's tasks to find an owner
+RETRY_S = 0.1
+# A peer is asked to wait only this long at a time, so that its freezing is soon noticed.
+PEER_WAIT_MS = 2_000
+PEER_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Asker:
+    caller: Caller
+    token: str
+    # Entered around each read of the store, so that one session cannot take all readers.
+    turn: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """The owner of a task, to be asked in the caller's name."""
+
+    stub: "ExecutorServiceAsyncStub"
+    metadata: Metadata
+
+
+class Lookup:
+    def __init__(self, engine: Engine, database: Database, peers: Peers, address: str) -> None:
+        self._engine = engine
+        self._database = database
+        self._peers = peers
+        self._address = address
+
+    async def read(self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
+        async with asker.turn():
+            return await self._database.read(query)
+
+    async def find(self, task_id: str, asker: Asker) -> Live | queries.Stored | None:
+        """Without regard to who may see it."""
+        if live := self._engine.find(task_id):
+            return live
+        stored = await self.read(asker, partial(queries.by_id, task_id=task_id))
+        return self._engine.find(task_id) or stored
+
+    async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
+        found = await self.find(task_id, asker)
+        if found is None or not await self._may_see(found.task, asker):
+            raise not_found(task_id)
+        return found
+
+    async def at_owner(
+        self, found: queries.Stored, asker: Asker, ask: Callable[[Peer], Awaitable[T]]
+    ) -> T | None:
+        """None, after a pause, if the owner is gone and the task must be looked for again."""
+        if found.owner_address and found.owner_address != self._address:
+            stub = ExecutorServiceStub(self._peers.channel(found.owner_address))
+            try:
+                with reach_errors("the executor that owns the task"):
+                    return await ask(Peer(stub, bearer(asker.token)))
+            except ReachError as error:
+                if not is_outage(error):
+                    raise
+        await asyncio.sleep(RETRY_S)
+        return None
+
+    async def _may_see(self, task: Task, asker: Asker) -> bool:
+        caller, origin = asker.caller, task.request.origin
+        if caller.may_see_call(task.request.caller.subject, task.skill):
+            return True
+        # After a failover, the parent's new agent takes over the calls that the old one made.
+        parent = origin and await self.find(origin.parent_id, asker)
+        attempt = parent and parent.task.running_attempt
+        return bool(attempt and attempt.worker[0] == caller.subject)
+
+
+def not_found(task_id: str) -> ReachError:
+    return ReachError("NOT_FOUND", f"there is no task {task_id[:64]!r} that you may see")
+
+
+class Patience:
+    """Bounds a loop that waits for a task's new owner."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + ADOPTION_WAIT_S
+
+    def check(self) -> None:
+        if time.monotonic() > self._deadline:
+            message = "the executor that owns the task cannot be reached"
+            raise ReachError("UNAVAILABLE", message, retryable=True)

@@ -1,0 +1,172 @@
+"""Turns a SubmitRequest into a task, an earlier task with the same key, or a refusal."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from agentreach.v1 import executor_pb2
+from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import new_id, now_ms
+from agentreach.wire.limits import MAX_SYNC_WAIT_MS
+from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer
+from reach_executor.api.reading import Reading
+from reach_executor.core import admission
+from reach_executor.core.task import Task
+from reach_executor.core.transitions import NEVER
+from reach_executor.engine import Engine
+from reach_executor.gate import Gate
+from reach_executor.live import Live, Reply
+from reach_executor.plans import Plans
+from reach_executor.scheduler import Scheduler
+from reach_executor.store import queries, upkeep
+from reach_model.decision import Grant
+from reach_model.identity import Caller
+from reach_server.sql import Database
+
+SHUTTING_DOWN = ReachError("UNAVAILABLE", "this replica is shutting down", retryable=True)
+
+
+class Submitting:
+    def __init__(
+        self,
+        engine: Engine,
+        scheduler: Scheduler,
+        plans: Plans,
+        gate: Gate,
+        lookup: Lookup,
+        database: Database,
+    ) -> None:
+        self._engine = engine
+        self._scheduler = scheduler
+        self._plans = plans
+        self._gate = gate
+        self._lookup = lookup
+        self._reading = Reading(lookup)
+        self._database = database
+        self.draining = False
+
+    def submit_at_once(
+        self, request: executor_pb2.SubmitRequest, caller: Caller, reply: Reply
+    ) -> bool:
+        """The usual case, without a coroutine. After False or a reply of None, call `submit`."""
+        plan = self._plans.get(caller, request.skill[: admission.MAX_NAME_CHARS]).plan
+        if plan is None:
+            return False
+        try:
+            task = self._new_task(request, caller)
+            grants = self._gate.authorize(task, plan)
+            # A repeat of a call that needs approval must not ask people a second time.
+            if isinstance(grants, ReachError) or _involves_people(grants):
+                return False
+            self._start(task, grants, request.wait_ms, reply)
+        except ReachError:
+            return False
+        return True
+
+    async def submit(
+        self, request: executor_pb2.SubmitRequest, asker: Asker
+    ) -> Task | executor_pb2.Task:
+        """Every case: an unknown plan, a parent elsewhere, a repeat, a refusal."""
+        if request.parent_token and (forwarded := await self._at_parent(request, asker)):
+            return forwarded
+        task = admission.unchecked_task(request, asker.caller, new_id(), time.time_ns() // 1000)
+        try:
+            while True:
+                task = self._new_task(request, asker.caller)
+                if outcome := await self._admit(task, request, asker):
+                    return outcome
+        except ReachError as error:
+            if error is not SHUTTING_DOWN:
+                self._gate.record_refusal(task, error)
+            raise
+
+    async def _admit(
+        self, task: Task, request: executor_pb2.SubmitRequest, asker: Asker
+    ) -> Task | executor_pb2.Task | None:
+        """None if another request took the key meanwhile."""
+        known = await self._with_same_key(task, asker)
+        if known and known.request.caller.subject == asker.caller.subject:
+            return await self._join(known, task, request.wait_ms, asker)
+        async with asker.turn():
+            plan = await self._plans.current(asker.caller, task.request.requested)
+        grants = self._gate.authorize(task, plan)
+        if isinstance(grants, ReachError):
+            raise grants
+        if known:
+            return await self._join(known, task, request.wait_ms, asker)
+        self._parent(request, asker.caller)  # It may have ended while we waited.
+        answered = asyncio.get_running_loop().create_future()
+        self._start(task, grants, request.wait_ms, partial(settle, answered))
+        outcome: Task | ReachError | None = await answered
+        if isinstance(outcome, ReachError):
+            raise outcome
+        return outcome
+
+    def _new_task(self, request: executor_pb2.SubmitRequest, caller: Caller) -> Task:
+        parent = self._parent(request, caller)
+        return admission.new_task(request, caller, parent, new_id(), time.time_ns() // 1000)
+
+    def _parent(self, request: executor_pb2.SubmitRequest, caller: Caller) -> Task | None:
+        if not request.parent_token:
+            return None
+        parent_id, secret = admission.read_parent_token(request.parent_token)
+        parent = self._engine.live.get(parent_id)
+        return admission.check_parent(parent.task if parent else None, secret, caller)
+
+    def _start(self, task: Task, grants: Sequence[Grant], wait_ms: int, reply: Reply) -> None:
+        # A call that is being drained may still need its nested calls.
+        if self._engine.stopped or (self.draining and task.request.origin is None):
+            raise SHUTTING_DOWN.with_traceback(None)
+        self._gate.make_room(task, grants)
+        live = Live(task)
+        live.reply = reply
+        live.reply_at_ms = now_ms() + min(wait_ms, MAX_SYNC_WAIT_MS) if wait_ms else NEVER
+        self._engine.add(live)
+        subscription = self._plans.get(task.request.caller, task.request.requested)
+        self._scheduler.place_with(live, subscription, grants)
+
+    async def _with_same_key(self, task: Task, asker: Asker) -> Task | None:
+        if (key := task.request.key) is None:
+            return None
+        known = await self._lookup.read(asker, partial(queries.by_key, key=key))
+        if known and admission.key_has_lapsed(known, now_ms()):
+            await self._database.write(partial(upkeep.release_key, task_id=known.id))
+            return None
+        return known
+
+    async def _join(
+        self, known: Task, again: Task, wait_ms: int, asker: Asker
+    ) -> Task | executor_pb2.Task:
+        admission.check_same_request(known, again)
+        return await self._reading.get(known.id, min(wait_ms, MAX_SYNC_WAIT_MS), asker)
+
+    async def _at_parent(
+        self, request: executor_pb2.SubmitRequest, asker: Asker
+    ) -> executor_pb2.Task | None:
+        """A tree of tasks has one owner, so a nested call goes to its parent's."""
+
+        async def ask(peer: Peer) -> executor_pb2.SubmitResponse:
+            timeout = PEER_TIMEOUT_S + min(request.wait_ms, MAX_SYNC_WAIT_MS) / 1000
+            return await peer.stub.Submit(request, metadata=peer.metadata, timeout=timeout)
+
+        parent_id, _ = admission.read_parent_token(request.parent_token)
+        patience = Patience()
+        while True:
+            found = await self._lookup.find(parent_id, asker)
+            if found is None or isinstance(found, Live) or found.task.ended_at_us:
+                return None
+            if answer := await self._lookup.at_owner(found, asker, ask):
+                return answer.task
+            patience.check()
+
+
+def settle(
+    future: asyncio.Future[Task | ReachError | None], outcome: Task | ReachError | None
+) -> None:
+    if not future.done():
+        future.set_result(outcome)
+
+
+def _involves_people(grants: Sequence[Grant]) -> bool:
+    return any(grant.approval_policy or grant.terms.require_permission for grant in grants)

@@ -1,0 +1,122 @@
+"""Everything that can happen to a task."""
+
+from msgspec import Struct
+
+from reach_executor.core.task import Failure, Wait
+from reach_model.decision import Grant
+from reach_model.identity import Caller
+from reach_model.plan import Provider
+
+
+class Input(Struct, frozen=True, gc=False):
+    pass
+
+
+# From the scheduler, while the task is pending.
+
+
+class Start(Input, frozen=True):
+    grant: Grant
+    provider: Provider
+    secret: str
+
+
+class Queued(Input, frozen=True):
+    """Its providers are online and busy."""
+
+
+class Offline(Input, frozen=True):
+    grace_ms: int
+
+
+class NeedsApproval(Input, frozen=True):
+    wait: Wait
+    payload_json: str
+
+
+class Refused(Input, frozen=True):
+    """It may no longer run."""
+
+    failure: Failure
+
+
+# From a transport, about one attempt.
+
+
+class AboutAttempt(Input, frozen=True):
+    attempt: int
+
+
+class NotStarted(AboutAttempt, frozen=True):
+    """Proof that the attempt never ran."""
+
+    why: str
+    busy: bool = False
+
+
+class Missing(AboutAttempt, frozen=True):
+    """Its agent is out of reach and may come back. A repeatable attempt waits only `grace_ms`."""
+
+    grace_ms: int
+
+
+class Found(AboutAttempt, frozen=True):
+    pass
+
+
+class Lost(AboutAttempt, frozen=True):
+    """It may have run, and no answer can arrive any more."""
+
+    why: str
+
+
+class Reported(AboutAttempt, frozen=True):
+    sequence: int  # 0 from a transport that never repeats itself
+
+
+class Progress(Reported, frozen=True):
+    fraction: float
+    message: str
+
+
+class Emitted(Reported, frozen=True):
+    text: str
+
+
+class Checkpoint(Reported, frozen=True):
+    checkpoint_json: str
+
+
+class Output(Reported, frozen=True):
+    output_json: str
+
+
+class Raised(Reported, frozen=True):
+    failure: Failure
+
+
+class Misbehaved(Reported, frozen=True):
+    """The agent sent something unusable while the attempt may still be running."""
+
+    failure: Failure
+
+
+# From people, other tasks and the clock.
+
+
+class Cancel(Input, frozen=True):
+    why: str
+
+
+class Decided(Input, frozen=True):
+    approver: Caller
+    approve: bool
+    reason: str
+
+
+class WaitsBelow(Input, frozen=True):
+    waits: tuple[Wait, ...]
+
+
+class Tick(Input, frozen=True):
+    pass

@@ -1,0 +1,130 @@
+"""Tasks, events and attempts in their wire form."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from agentreach.v1 import common_pb2, executor_pb2
+from reach_executor.core.admission import parent_proof, span_of
+from reach_executor.core.task import (
+    AnyEvent,
+    AttemptStarted,
+    Chunk,
+    Failure,
+    Progressed,
+    Task,
+    Wait,
+)
+
+# Field values that a message's constructor or `add` takes. Passing them on in this form builds
+# each message once, in place, and leaves out empty fields, which cost as much as full ones.
+Fields = dict[str, Any]
+
+
+def task_fields(task: Task) -> Fields:
+    request = task.request
+    fields: Fields = {
+        "task_id": task.id,
+        "state": task.state,
+        "skill": task.skill,
+        "match": task.match,
+        "caller": request.caller.subject,
+        "trace_id": request.trace_id,
+        "created_at_ms": request.created_at_us // 1000,
+        "ended_at_ms": task.ended_at_us // 1000,
+        "last_sequence": task.sequence,
+    }
+    if task.output_json:
+        fields["output_json"] = task.output_json
+    if attempt := task.attempt:
+        fields["attempt"], fields["agent_id"] = attempt.number, attempt.worker[0]
+    if request.requested != task.skill:
+        fields["requested_skill"] = request.requested
+    if request.origin:
+        fields["parent_task_id"] = request.origin.parent_id
+    if task.failure and task.ended_at_us:
+        fields["error"], fields["outcome_unknown"] = error(task.failure), task.outcome_unknown
+    if task.progress:
+        fields["progress"] = {"fraction": task.progress[0], "message": task.progress[1]}
+    if task.waits:
+        fields["approvals"] = map(approval, task.waits)
+    return fields
+
+
+def task_message(task: Task) -> executor_pb2.Task:
+    return executor_pb2.Task(**task_fields(task))
+
+
+def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
+    request, attempt = task.request, task.attempt
+    assert attempt is not None
+    deadline_ms = min(task.deadline_ms, attempt.deadline_ms or task.deadline_ms)
+    fields: Fields = {
+        "task_id": task.id,
+        "attempt": attempt.number,
+        "skill": task.skill,
+        "payload_json": payload_json,
+        "caller": request.caller.subject,
+        "caller_kind": request.caller.kind,
+        "traceparent": f"00-{request.trace_id}-{span_of(task.id, attempt.number)}-01",
+        "timeout_ms": max(1, deadline_ms - (task.paused_at_ms or now_ms)),
+        "dispatch_token": parent_proof(task.id, attempt.secret),
+    }
+    if request.context_json:
+        fields["context_json"] = request.context_json
+    if request.origin:
+        fields["origin"] = request.origin.caller.subject
+    if task.checkpoint_json:
+        fields["checkpoint_json"] = task.checkpoint_json
+    if attempt.version:
+        fields["version"] = attempt.version
+    return fields
+
+
+def error(failure: Failure) -> common_pb2.Error:
+    return common_pb2.Error(
+        reason=failure.reason,
+        message=failure.message,
+        details=failure.details,
+        retryable=failure.retryable,
+        retry_after_ms=failure.retry_after_ms,
+    )
+
+
+def approval(wait: Wait) -> executor_pb2.Approval:
+    return executor_pb2.Approval(
+        task_id=wait.task_id,
+        skill=wait.skill,
+        caller=wait.caller,
+        origin=wait.origin,
+        policy=wait.policy,
+        payload_sha256=wait.payload_sha256,
+        expires_at_ms=wait.expires_at_ms,
+        reason=wait.reason,
+    )
+
+
+def events_page(events: Iterable[AnyEvent], *, finished: bool) -> executor_pb2.ReadEventsResponse:
+    page = executor_pb2.ReadEventsResponse(finished=finished)
+    add = page.events.add
+    for event in events:
+        if isinstance(event, Chunk):
+            add(sequence=event.sequence, happened_at_ms=event.at_ms, chunk=event.text)
+            continue
+        body: Fields
+        if isinstance(event, Progressed):
+            body = {"progress": {"fraction": event.fraction, "message": event.message}}
+        elif isinstance(event, AttemptStarted):
+            started = {"attempt": event.attempt, "agent_id": event.agent_id}
+            body = {"attempt": started | {"version": event.version}}
+        else:
+            changed = {
+                "state": event.state,
+                "detail": event.detail,
+                "output_json": event.output_json,
+                "error": event.failure and error(event.failure),
+                "outcome_unknown": event.outcome_unknown,
+                "approvals": map(approval, event.waits),
+            }
+            body = {"state": changed}
+        add(sequence=event.sequence, happened_at_ms=event.at_ms, **body)
+    return page

@@ -1,0 +1,205 @@
+"""A task and its events, as they are held and stored.
+
+These are stored as MessagePack arrays, so a field may only be added last and with a default.
+"""
+
+from typing import Self
+
+from msgspec import Struct
+
+from agentreach.v1 import executor_pb2
+from agentreach.wire.errors import ReachError
+from reach_model.identity import Caller
+
+PENDING = executor_pb2.TASK_STATE_PENDING
+RUNNING = executor_pb2.TASK_STATE_RUNNING
+WAITING_APPROVAL = executor_pb2.TASK_STATE_WAITING_APPROVAL
+SUCCEEDED = executor_pb2.TASK_STATE_SUCCEEDED
+FAILED = executor_pb2.TASK_STATE_FAILED
+CANCELLED = executor_pb2.TASK_STATE_CANCELLED
+STATE_NAMES: dict[int, str] = {
+    number: name.removeprefix("TASK_STATE_").lower()
+    for name, number in executor_pb2.TaskState.items()
+}
+
+# An agent process: its agent_id and instance_id. Instance ids alone are the agents' own choice.
+WorkerId = tuple[str, str]
+
+
+class Failure(Struct, frozen=True, array_like=True, gc=False):
+    reason: str
+    message: str
+    details: dict[str, str] | None = None
+    retryable: bool = False
+    retry_after_ms: int = 0
+
+    @classmethod
+    def of(cls, error: ReachError) -> Self:
+        return cls(
+            error.reason, error.message, error.details, error.retryable, error.retry_after_ms
+        )
+
+
+class Origin(Struct, frozen=True, array_like=True, gc=False):
+    """Where a nested call comes from."""
+
+    parent_id: str
+    root_id: str
+    depth: int
+    caller: Caller  # of the root task
+
+
+class Request(Struct, frozen=True, array_like=True, gc=False):
+    """What was asked for. It never changes."""
+
+    requested: str
+    caller: Caller
+    context_json: str
+    version: str
+    reason: str
+    read_only: bool
+    key: bytes | None
+    trace_id: str
+    parent_span_id: str
+    created_at_us: int
+    origin: Origin | None = None
+    # Waits for a provider until its deadline, not only for the usual grace.
+    patient: bool = False
+
+
+class Attempt(Struct, frozen=True, array_like=True, gc=False):
+    """One try on one agent process, under the terms that held when it was made."""
+
+    number: int
+    worker: WorkerId
+    endpoint: str
+    max_concurrency: int
+    lease_ms: int
+    version: str
+    secret: str  # proves the attempt in nested calls
+    read_only: bool
+    repeatable: bool
+    exclusive: bool
+    output_schema_json: str
+    started_at_ms: int
+    deadline_ms: int  # 0: none
+    read_timeout_ms: int
+    heard_at_ms: int
+    reported: int = 0  # the last report applied
+    lost_until_ms: int = 0  # while its agent is missing: when to give up
+    answered: bool = False
+
+
+class Wait(Struct, frozen=True, array_like=True, gc=False):
+    """An approval that a task needs."""
+
+    task_id: str
+    skill: str
+    caller: str
+    origin: str
+    policy: str  # "": the skill's own confirmation
+    payload_sha256: str
+    expires_at_ms: int
+    reason: str
+
+
+class Task(Struct, array_like=True, gc=False):
+    """Only `transitions.step` changes one, and only its own copy."""
+
+    id: str
+    request: Request
+    payload_json: str
+    deadline_ms: int
+    # What the name resolved to and what let the call in.
+    skill: str = ""
+    match: int = 0
+    rule: str = ""
+    policy: str = ""
+    fallback_action: str = ""
+    secret_fields: tuple[str, ...] = ()
+
+    phase: int = PENDING  # its state, leaving waits aside
+    sequence: int = 0
+    attempt: Attempt | None = None  # the latest, running or not
+    progress: tuple[float, str] | None = None
+    checkpoint_json: str = ""
+    streamed_chars: int = 0
+
+    tried: tuple[WorkerId, ...] = ()  # where attempts started and failed
+    may_have_written: bool = False
+    not_before_ms: int = 0
+    offline_until_ms: int = 0  # while no provider is online: when to give up
+
+    waits: tuple[Wait, ...] = ()  # its own and those of the tasks below it
+    paused_at_ms: int = 0
+    approved: tuple[tuple[str, str], ...] = ()  # policy and payload hash
+    awaited_payload_json: str = ""  # what awaits approval, if defaults changed the payload
+
+    ended_at_us: int = 0
+    output_json: str = ""
+    failure: Failure | None = None  # the outcome, or before the end the last attempt's
+
+    @property
+    def state(self) -> int:
+        return WAITING_APPROVAL if self.waits else self.phase
+
+    @property
+    def own_wait(self) -> Wait | None:
+        for wait in self.waits:
+            if wait.task_id == self.id:
+                return wait
+        return None
+
+    @property
+    def running_attempt(self) -> Attempt | None:
+        return self.attempt if self.phase == RUNNING else None
+
+    @property
+    def origin_caller(self) -> Caller:
+        origin = self.request.origin
+        return origin.caller if origin else self.request.caller
+
+    @property
+    def outcome_unknown(self) -> bool:
+        return self.may_have_written and self.phase in (FAILED, CANCELLED)
+
+
+class Event(Struct, frozen=True, array_like=True, gc=False):
+    sequence: int
+    at_ms: int
+
+
+class StateChanged(Event, frozen=True, tag=1):
+    state: int
+    detail: str = ""
+    output_json: str = ""
+    failure: Failure | None = None
+    outcome_unknown: bool = False
+    waits: tuple[Wait, ...] = ()
+
+
+class AttemptStarted(Event, frozen=True, tag=2):
+    attempt: int
+    agent_id: str
+    version: str
+
+
+class Progressed(Event, frozen=True, tag=3):
+    fraction: float
+    message: str
+
+
+class Chunk(Event, frozen=True, tag=4):
+    text: str
+
+
+AnyEvent = StateChanged | AttemptStarted | Progressed | Chunk
+
+
+def event_size(event: AnyEvent) -> int:
+    """Roughly the bytes that it takes."""
+    if isinstance(event, Chunk):
+        return 64 + len(event.text)
+    if isinstance(event, Progressed):
+        return 64 + len(event.message)
+    return 128 + (len(event.output_json) if isinstance(event, StateChanged) else 0)

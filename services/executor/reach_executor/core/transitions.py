@@ -1,0 +1,416 @@
+"""Every legal change of a task.
+
+Invariants:
+- A task ends once, and nothing changes it afterwards.
+- Events are numbered from 1 without gaps, and the last one carries the outcome.
+- Only the latest attempt is heard, and each of its reports at most once.
+- A write that may have started is only tried again if it is idempotent or its handler asked.
+- The clocks stand still while the task, or one below it, waits for a person.
+- Every unfinished task has a time (`wake_at`) by which something happens to it, unless it is
+  paused for a task below it, which then has one.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agentreach.v1 import audit_pb2
+from agentreach.wire.limits import MAX_EVENTS_PER_TASK, MIB
+from reach_executor.core import inputs, records
+from reach_executor.core.task import (
+    CANCELLED,
+    FAILED,
+    PENDING,
+    RUNNING,
+    SUCCEEDED,
+    AnyEvent,
+    Attempt,
+    AttemptStarted,
+    Chunk,
+    Failure,
+    Progressed,
+    StateChanged,
+    Task,
+    Wait,
+)
+
+MAX_STARTED_ATTEMPTS = 5
+FIRST_BACKOFF_MS = 100  # doubles; a lost agent's first replacement does not wait
+MAX_BACKOFF_MS = 60_000
+MAX_STREAMED_CHARS = 256 * MIB
+NEVER = 2**62
+
+
+class Change(Struct, gc=False):
+    """The task after an input, what to commit with it, and what to do once that is done."""
+
+    task: Task
+    now_us: int
+    now_ms: int
+    events: list[AnyEvent] = []
+    records: list[audit_pb2.Record] = []
+    dispatch: str | None = None  # send this payload to the new attempt
+    abort: Attempt | None = None  # tell its agent to stop
+    notify_scheduler: bool = False
+    # What an attempt that just ended says about its agent; None if nothing.
+    agent_healthy: bool | None = None
+
+
+def step(task: Task, happening: inputs.Input, now_us: int) -> Change | None:
+    """Returns None when the input changes nothing, as a stale one does."""
+    if task.ended_at_us:
+        return None
+    if isinstance(happening, inputs.AboutAttempt):
+        attempt = task.running_attempt
+        if attempt is None or attempt.number != happening.attempt:
+            return None
+        if isinstance(happening, inputs.Reported) and 0 < happening.sequence <= attempt.reported:
+            return None
+    change = Change(copy(task), now_us, now_us // 1000)
+    _HANDLERS[type(happening)](change, happening)
+    return change if change.events or change.task != task else None
+
+
+def wake_at(task: Task) -> int:
+    """When the task next needs a Tick."""
+    soonest = NEVER if task.waits else task.deadline_ms
+    if attempt := task.running_attempt:
+        if attempt.lost_until_ms:
+            soonest = min(soonest, attempt.lost_until_ms)
+        return soonest if task.waits else min(soonest, _attempt_expiry(attempt))
+    if wait := task.own_wait:
+        return wait.expires_at_ms
+    return min(soonest, task.not_before_ms or task.offline_until_ms or NEVER)
+
+
+def is_placeable(task: Task) -> bool:
+    return task.phase == PENDING and not task.not_before_ms and task.own_wait is None
+
+
+def _attempt_expiry(attempt: Attempt) -> int:
+    silent = attempt.read_timeout_ms and attempt.heard_at_ms + attempt.read_timeout_ms
+    return min(attempt.deadline_ms or NEVER, silent or NEVER)
+
+
+def _attempt(change: Change) -> Attempt:
+    assert change.task.attempt is not None
+    return change.task.attempt
+
+
+def _announce(change: Change, detail: str = "") -> None:
+    task = change.task
+    task.sequence += 1
+    event = StateChanged(task.sequence, change.now_ms, task.state, detail, waits=task.waits)
+    change.events.append(event)
+
+
+def _end(change: Change, phase: int, failure: Failure | None) -> None:
+    task = change.task
+    task.phase, task.failure, task.ended_at_us = phase, failure, change.now_us
+    task.waits, task.checkpoint_json, task.awaited_payload_json = (), "", ""
+    task.sequence += 1
+    change.events.append(
+        StateChanged(
+            task.sequence, change.now_ms, phase, "", task.output_json, failure, task.outcome_unknown
+        )
+    )
+    change.records.append(records.call(task))
+
+
+def _fail(change: Change, failure: Failure) -> None:
+    """Ends a task that was allowed to run and did not succeed."""
+    change.notify_scheduler = change.task.fallback_action == "notify_scheduler"
+    _end(change, FAILED, failure)
+
+
+def _abandon_attempt(change: Change) -> None:
+    if attempt := change.task.running_attempt:
+        change.abort = attempt
+        change.task.may_have_written |= not attempt.read_only
+
+
+def _fail_over(change: Change, outcome: str, failure: Failure, *, at_once: bool) -> None:
+    """Follows the fallback action after an attempt that is safe to repeat."""
+    task, attempt = change.task, _attempt(change)
+    change.agent_healthy = False
+    if task.fallback_action != "try_next_agent" or len(task.tried) + 1 >= MAX_STARTED_ATTEMPTS:
+        _fail(change, failure)
+        return
+    if not at_once:
+        backoff = max(failure.retry_after_ms, FIRST_BACKOFF_MS << len(task.tried))
+        task.not_before_ms = change.now_ms + min(backoff, MAX_BACKOFF_MS)
+    task.phase, task.failure, task.offline_until_ms = PENDING, failure, 0
+    task.tried += (attempt.worker,)
+    change.records.append(records.attempt_given_up(task, attempt, outcome, failure, change.now_us))
+    _announce(change, failure.message)
+
+
+def _set_waits(change: Change, waits: tuple[Wait, ...], detail: str = "") -> None:
+    task = change.task
+    if waits and not task.waits:
+        task.paused_at_ms = change.now_ms
+    elif task.waits and not waits:
+        paused_ms, task.paused_at_ms = change.now_ms - task.paused_at_ms, 0
+        task.deadline_ms += paused_ms
+        if attempt := task.running_attempt:
+            deadline_ms = attempt.deadline_ms and attempt.deadline_ms + paused_ms
+            task.attempt = replace(attempt, deadline_ms=deadline_ms, heard_at_ms=change.now_ms)
+    task.waits = waits
+    _announce(change, detail)
+
+
+def _start(change: Change, start: inputs.Start) -> None:
+    task, grant, provider, terms = change.task, start.grant, start.provider, start.grant.terms
+    if not is_placeable(task):
+        return
+    number = task.attempt.number + 1 if task.attempt else 1
+    task.attempt = Attempt(
+        number,
+        (provider.agent_id, provider.instance_id),
+        provider.endpoint,
+        provider.max_concurrency,
+        provider.lease_ms,
+        terms.version,
+        start.secret,
+        terms.read_only,
+        terms.repeatable,
+        terms.exclusive,
+        terms.output_schema.text if terms.output_schema else "",
+        change.now_ms,
+        grant.timeout_ms and (task.paused_at_ms or change.now_ms) + grant.timeout_ms,
+        terms.read_timeout_ms,
+        change.now_ms,
+    )
+    task.phase, task.progress = RUNNING, None
+    task.rule, task.policy, task.fallback_action = grant.rule, grant.policy, grant.fallback_action
+    if terms.secret_fields:
+        task.secret_fields = tuple({*task.secret_fields, *terms.secret_fields})
+    task.sequence += 1
+    change.events.append(
+        AttemptStarted(task.sequence, change.now_ms, number, provider.agent_id, terms.version)
+    )
+    change.dispatch = grant.payload_json
+
+
+def _queued(change: Change, _: inputs.Queued) -> None:
+    if not is_placeable(change.task):
+        return
+    change.task.offline_until_ms = 0
+    if not change.task.sequence:
+        _announce(change, "waiting for a free agent")
+
+
+def _offline(change: Change, offline: inputs.Offline) -> None:
+    task = change.task
+    if not is_placeable(task):
+        return
+    if task.failure and task.failure.reason == "TIMEOUT":
+        _fail(change, task.failure)  # There is no next agent to try.
+    elif not task.offline_until_ms:
+        task.offline_until_ms = NEVER if task.request.patient else change.now_ms + offline.grace_ms
+        _announce(change, "waiting for an agent to come online")
+    elif change.now_ms >= task.offline_until_ms:
+        _give_up_offline(change)
+
+
+def _give_up_offline(change: Change) -> None:
+    task = change.task
+    message = f"no agent that offers {task.skill!r} can be reached; is one running?"
+    _fail(change, task.failure or Failure("NO_PROVIDER", message, retryable=True))
+
+
+def _needs_approval(change: Change, need: inputs.NeedsApproval) -> None:
+    task = change.task
+    if not is_placeable(task):
+        return
+    task.offline_until_ms = 0
+    task.awaited_payload_json = "" if need.payload_json == task.payload_json else need.payload_json
+    change.records.append(records.approval(task, need.wait, "requested", change.now_us))
+    _set_waits(change, (need.wait, *task.waits))
+
+
+def _decided(change: Change, decided: inputs.Decided) -> None:
+    task, approver = change.task, decided.approver.subject
+    if (wait := task.own_wait) is None:
+        return
+    outcome = "approved" if decided.approve else "rejected"
+    record = records.approval(task, wait, outcome, change.now_us, approver, decided.reason)
+    change.records.append(record)
+    detail = f"{outcome} by {approver}" + (f": {decided.reason}" if decided.reason else "")
+    if decided.approve:
+        task.approved += ((wait.policy, wait.payload_sha256),)
+        task.awaited_payload_json = ""
+        _set_waits(change, tuple(other for other in task.waits if other != wait), detail)
+    else:
+        _end(change, FAILED, Failure("APPROVAL_REJECTED", detail))
+
+
+def _waits_below(change: Change, below: inputs.WaitsBelow) -> None:
+    own = change.task.own_wait
+    waits = (own, *below.waits) if own else below.waits
+    if waits != change.task.waits:
+        _set_waits(change, waits)
+
+
+def _refused(change: Change, refused: inputs.Refused) -> None:
+    if change.task.phase == PENDING:
+        _end(change, FAILED, refused.failure)
+
+
+def _not_started(change: Change, proof: inputs.NotStarted) -> None:
+    task, attempt = change.task, _attempt(change)
+    if attempt.reported:
+        _lost(change, inputs.Lost(attempt.number, "it disowned an attempt that it had begun"))
+        return
+    task.phase = PENDING
+    if not proof.busy:
+        failure = Failure("NO_PROVIDER", f"agent {attempt.worker[0]!r} {proof.why}", retryable=True)
+        task.failure = task.failure if task.tried else failure
+        record = records.attempt_given_up(task, attempt, "not_started", failure, change.now_us)
+        change.records.append(record)
+    _announce(change, f"agent {attempt.worker[0]!r} {proof.why}")
+
+
+def _missing(change: Change, missing: inputs.Missing) -> None:
+    attempt = _attempt(change)
+    wait_ms = min(missing.grace_ms, attempt.lease_ms) if attempt.repeatable else attempt.lease_ms
+    until_ms = min(attempt.lost_until_ms or NEVER, change.now_ms + wait_ms)
+    change.task.attempt = replace(attempt, lost_until_ms=until_ms, heard_at_ms=change.now_ms)
+
+
+def _found(change: Change, _: inputs.Found) -> None:
+    change.task.attempt = replace(_attempt(change), lost_until_ms=0)
+
+
+def _lost(change: Change, lost: inputs.Lost) -> None:
+    task, attempt = change.task, _attempt(change)
+    _abandon_attempt(change)
+    message = f"agent {attempt.worker[0]!r} was lost: {lost.why}"
+    if attempt.repeatable:
+        failure = Failure("AGENT_LOST", message, retryable=True)
+        _fail_over(change, "lost", failure, at_once=not task.tried)
+    else:
+        change.agent_healthy = False
+        advice = "The write may or may not have happened, so it was not repeated"
+        _fail(change, Failure("OUTCOME_UNKNOWN", f"{message}. {advice}"))
+
+
+def _heard(change: Change, report: inputs.Reported) -> bool:
+    """Notes a report that does not end the attempt. False if the task has had too many."""
+    task, attempt = change.task, _attempt(change)
+    reported = report.sequence or attempt.reported + 1
+    task.attempt = replace(attempt, reported=reported, heard_at_ms=change.now_ms, lost_until_ms=0)
+    if task.sequence + 1 < MAX_EVENTS_PER_TASK and task.streamed_chars <= MAX_STREAMED_CHARS:
+        return True
+    limits = f"{MAX_EVENTS_PER_TASK:,} events and {MAX_STREAMED_CHARS:,} characters of chunks"
+    _abandon_attempt(change)
+    _fail(change, Failure("TOO_LARGE", f"the task passed its limit of {limits}"))
+    return False
+
+
+def _progress(change: Change, progress: inputs.Progress) -> None:
+    task = change.task
+    if _heard(change, progress):
+        task.progress = (progress.fraction, progress.message)
+        task.sequence += 1
+        change.events.append(Progressed(task.sequence, change.now_ms, *task.progress))
+
+
+def _emitted(change: Change, emitted: inputs.Emitted) -> None:
+    task = change.task
+    task.streamed_chars += len(emitted.text)
+    if _heard(change, emitted):
+        task.sequence += 1
+        change.events.append(Chunk(task.sequence, change.now_ms, emitted.text))
+
+
+def _checkpoint(change: Change, checkpoint: inputs.Checkpoint) -> None:
+    if _heard(change, checkpoint):
+        change.task.checkpoint_json = checkpoint.checkpoint_json
+
+
+def _output(change: Change, output: inputs.Output) -> None:
+    change.task.output_json = output.output_json
+    change.task.attempt = replace(_attempt(change), answered=True)
+    change.agent_healthy = True
+    _end(change, SUCCEEDED, None)
+
+
+def _raised(change: Change, raised: inputs.Raised) -> None:
+    change.task.attempt = replace(_attempt(change), answered=True)
+    if raised.failure.retryable:
+        _fail_over(change, "failed", raised.failure, at_once=False)
+    else:
+        change.agent_healthy = raised.failure.reason in ("INVALID_INPUT", "INVALID_ARGUMENT")
+        _fail(change, raised.failure)
+
+
+def _misbehaved(change: Change, misbehaved: inputs.Misbehaved) -> None:
+    change.agent_healthy = False
+    _abandon_attempt(change)
+    _fail(change, misbehaved.failure)
+
+
+def _cancel(change: Change, cancel: inputs.Cancel) -> None:
+    _abandon_attempt(change)
+    _end(change, CANCELLED, Failure("CANCELLED", cancel.why))
+
+
+def _tick(change: Change, _: inputs.Tick) -> None:
+    task, now_ms = change.task, change.now_ms
+    attempt = task.running_attempt
+    if wait := task.own_wait:
+        if now_ms >= wait.expires_at_ms:
+            change.records.append(records.approval(task, wait, "expired", change.now_us))
+            _end(change, FAILED, Failure("APPROVAL_EXPIRED", "nobody decided in time"))
+    elif attempt and 0 < attempt.lost_until_ms <= now_ms:
+        _lost(change, inputs.Lost(attempt.number, "it went away and did not come back"))
+    elif not task.waits and now_ms >= task.deadline_ms:
+        _abandon_attempt(change)
+        _fail(change, Failure("TIMEOUT", "the task did not finish within its timeout_ms"))
+    elif attempt:
+        if not task.waits and now_ms >= _attempt_expiry(attempt):
+            _attempt_timed_out(change, attempt)
+    elif task.not_before_ms:
+        if now_ms >= task.not_before_ms:
+            task.not_before_ms = 0
+    elif 0 < task.offline_until_ms <= now_ms:
+        _give_up_offline(change)
+
+
+def _attempt_timed_out(change: Change, attempt: Attempt) -> None:
+    overdue = 0 < attempt.deadline_ms <= change.now_ms
+    what = "did not finish in time" if overdue else f"was silent for {attempt.read_timeout_ms} ms"
+    failure = Failure("TIMEOUT", f"agent {attempt.worker[0]!r} {what}")
+    _abandon_attempt(change)
+    if attempt.repeatable:
+        _fail_over(change, "timed_out", failure, at_once=True)
+    else:
+        change.agent_healthy = False
+        _fail(change, failure)
+
+
+_HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
+    inputs.Start: _start,
+    inputs.Queued: _queued,
+    inputs.Offline: _offline,
+    inputs.NeedsApproval: _needs_approval,
+    inputs.Refused: _refused,
+    inputs.NotStarted: _not_started,
+    inputs.Missing: _missing,
+    inputs.Found: _found,
+    inputs.Lost: _lost,
+    inputs.Progress: _progress,
+    inputs.Emitted: _emitted,
+    inputs.Checkpoint: _checkpoint,
+    inputs.Output: _output,
+    inputs.Raised: _raised,
+    inputs.Misbehaved: _misbehaved,
+    inputs.Cancel: _cancel,
+    inputs.Decided: _decided,
+    inputs.WaitsBelow: _waits_below,
+    inputs.Tick: _tick,
+}

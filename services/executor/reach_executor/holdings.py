@@ -1,0 +1,96 @@
+"""Keeps the count of what tasks hold in step with their state: slots and room in the queue."""
+
+from collections import Counter
+
+from agentreach.wire.errors import ReachError
+from reach_executor.core.fleet import Fleet
+from reach_executor.core.placement import Slot, shared_slots
+from reach_executor.core.task import Task, WorkerId
+from reach_executor.live import Live
+from reach_executor.settings import ExecutorSettings
+
+RETRY_AFTER_MS = 1_000
+
+
+class Slots:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._running: dict[WorkerId, dict[str, Live]] = {}
+        self.freed = False  # since the scheduler last looked
+
+    def running_on(self, worker: WorkerId) -> list[Live]:
+        return list(self._running.get(worker, {}).values())
+
+    def update(self, live: Live, *, dropped: bool = False) -> tuple[Slot, ...] | None:
+        """Returns the shared slots that it now holds, if the store has to be told."""
+        task, held = live.task, live.held
+        attempt = None if dropped else task.running_attempt
+        # A parent frees its agent while it waits, so that mutual calls cannot deadlock.
+        uses_worker = not live.children
+        if held is None:
+            if attempt is None:
+                return None
+        elif attempt and (held[0].number, held[1]) == (attempt.number, uses_worker):
+            return None
+        before = self._release(live) if held else ()
+        if attempt is None:
+            return () if before else None
+        live.held = (attempt, uses_worker)
+        self._running.setdefault(attempt.worker, {})[task.id] = live
+        self._fleet[attempt.worker].load += uses_worker
+        if attempt.exclusive:
+            self._fleet.occupied.add(task.skill)
+        after = shared_slots(task.skill, attempt, uses_worker=uses_worker)
+        return after if before or after else None
+
+    def _release(self, live: Live) -> tuple[Slot, ...]:
+        assert live.held is not None
+        (attempt, uses_worker), live.held, self.freed = live.held, None, True
+        running = self._running[attempt.worker]
+        del running[live.task.id]
+        if not running:
+            del self._running[attempt.worker]
+        self._fleet[attempt.worker].load -= uses_worker
+        if attempt.exclusive:
+            self._fleet.occupied.discard(live.task.skill)
+        # An adopted parent may hold its agent's slot in the store though it has children.
+        return shared_slots(live.task.skill, attempt, uses_worker=True)
+
+
+class Quota:
+    """Bounds unfinished tasks and their payloads. A caller may use a fifth of either limit."""
+
+    CALLER_SHARE = 5
+
+    def __init__(self, settings: ExecutorSettings) -> None:
+        self._max_tasks = settings.max_open_tasks
+        self._max_bytes = settings.max_open_bytes
+        self._tasks: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+        self._all_tasks = self._all_bytes = 0
+
+    def check(self, task: Task) -> None:
+        caller = task.request.caller.subject
+        if self._all_tasks >= self._max_tasks or self._all_bytes >= self._max_bytes:
+            who, tasks, size = "the executor", self._all_tasks, self._all_bytes
+        elif (
+            self._tasks.get(caller, 0) * self.CALLER_SHARE >= self._max_tasks
+            or self._bytes.get(caller, 0) * self.CALLER_SHARE >= self._max_bytes
+        ):
+            who, tasks, size = repr(caller), self._tasks[caller], self._bytes[caller]
+        else:
+            return
+        message = f"{who} is at its limit, with {tasks:,} unfinished tasks of {size:,} bytes"
+        raise ReachError("OVERLOADED", message, retryable=True, retry_after_ms=RETRY_AFTER_MS)
+
+    def count(self, task: Task, change: int) -> None:
+        """`change` is 1 for a task that arrives and -1 for one that leaves."""
+        caller = task.request.caller.subject
+        size = change * (len(task.payload_json) + len(task.request.context_json))
+        self._all_tasks += change
+        self._all_bytes += size
+        if remaining := self._tasks.get(caller, 0) + change:
+            self._tasks[caller] = remaining
+            self._bytes[caller] = self._bytes.get(caller, 0) + size
+        else:
+            del self._tasks[caller], self._bytes[caller]

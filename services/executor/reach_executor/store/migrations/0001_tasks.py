@@ -1,0 +1,56 @@
+"""The first tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from reach_server.sql import Name
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "tasks",
+        sa.Column("id", Name, primary_key=True),
+        sa.Column("call_key", sa.LargeBinary),
+        sa.Column("caller", Name, nullable=False),
+        sa.Column("skill", Name, nullable=False),
+        sa.Column("root_id", Name),
+        sa.Column("owner", Name, nullable=False),
+        sa.Column("state", sa.SmallInteger, nullable=False),
+        sa.Column("ended_at_ms", sa.BigInteger, nullable=False),
+        sa.Column("snapshot", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("tasks_by_key", "tasks", ["call_key"], unique=True)
+    op.create_index("tasks_by_caller", "tasks", ["caller", "id"])
+    op.create_index("tasks_by_skill", "tasks", ["skill", "id"])
+    where = sa.text("state <> 5")
+    op.create_index(
+        "tasks_by_state", "tasks", ["state", "id"], sqlite_where=where, postgresql_where=where
+    )
+    op.create_table(
+        "task_log",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("last_sequence", sa.Integer, primary_key=True),
+        sa.Column("events", sa.LargeBinary, nullable=False),
+        sa.Column("payload", sa.LargeBinary),
+    )
+    op.create_table(
+        "slots",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("name", Name, primary_key=True),
+    )
+    op.create_index("slots_by_name", "slots", ["name"])
+    op.create_table(
+        "executors",
+        sa.Column("id", Name, primary_key=True),
+        sa.Column("address", Name, nullable=False),
+        sa.Column("beat", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "audit_outbox",
+        sa.Column("id", Name, primary_key=True),
+        sa.Column("owner", Name, nullable=False),
+        sa.Column("batch", sa.LargeBinary, nullable=False),
+    )

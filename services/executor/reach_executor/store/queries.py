@@ -1,0 +1,151 @@
+"""Reads of the task store."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from agentreach.wire.limits import BATCH_BYTES
+from reach_executor.core.task import SUCCEEDED, WAITING_APPROVAL, AnyEvent, StateChanged, Task
+from reach_executor.store.schema import (
+    NOT_SUCCEEDED,
+    decode_events,
+    decode_task,
+    executors,
+    slots,
+    task_log,
+    tasks,
+)
+from reach_model.identity import Caller
+from reach_server.sql import matching
+
+PAGES_PER_READ = 256
+
+
+class Stored(NamedTuple):
+    """A task without its payload and output."""
+
+    task: Task
+    owner_address: str | None
+
+
+def _find(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Stored | None:
+    joined = tasks.outerjoin(executors, executors.c.id == tasks.c.owner)
+    query = sa.select(tasks.c.snapshot, executors.c.address).select_from(joined).where(which)
+    row = connection.execute(query).first()
+    return row and Stored(decode_task(row.snapshot), row.address)
+
+
+def by_id(connection: sa.Connection, task_id: str) -> Stored | None:
+    # Ids come from callers, and PostgreSQL fails on some text.
+    return _find(connection, tasks.c.id == task_id) if task_id.isalnum() else None
+
+
+def by_key(connection: sa.Connection, key: bytes) -> Task | None:
+    """With its payload."""
+    stored = _find(connection, tasks.c.call_key == key)
+    return stored and with_payload(connection, stored.task)
+
+
+def with_payload(connection: sa.Connection, task: Task) -> Task:
+    first = sa.select(task_log.c.payload).where(task_log.c.task_id == task.id)
+    payload = connection.scalar(first.order_by(task_log.c.last_sequence).limit(1))
+    task.payload_json = (payload or b"").decode()
+    return task
+
+
+def with_output(connection: sa.Connection, task: Task) -> Task:
+    if task.phase == SUCCEEDED:
+        for event in events_after(connection, task.id, task.sequence - 1):
+            assert isinstance(event, StateChanged)
+            task.output_json = event.output_json
+    return task
+
+
+def unfinished(connection: sa.Connection, ids: Collection[str]) -> list[Task]:
+    """With their payloads."""
+    joined = tasks.join(task_log, task_log.c.task_id == tasks.c.id)
+    query = sa.select(tasks.c.snapshot, task_log.c.payload).select_from(joined)
+    loaded = []
+    for row in connection.execute(
+        query.where(tasks.c.id.in_(ids), task_log.c.payload.is_not(None))
+    ):
+        loaded.append(task := decode_task(row.snapshot))
+        task.payload_json = row.payload.decode()
+    return loaded
+
+
+def events_after(connection: sa.Connection, task_id: str, sequence: int) -> list[AnyEvent]:
+    """About one batch of them, and at least one if there is one."""
+    position = task_log.c.last_sequence
+    later = (task_log.c.task_id == task_id, position > sequence)
+    sizes = sa.select(position, sa.func.length(task_log.c.events)).where(*later).order_by(position)
+    pages = connection.execute(sizes.limit(PAGES_PER_READ)).all()
+    if not pages:
+        return []
+    fitting = sum(total <= BATCH_BYTES for total in accumulate(size for _, size in pages))
+    last = pages[max(fitting - 1, 0)][0]
+    query = sa.select(task_log.c.events).where(*later, position <= last).order_by(position)
+    return [
+        event
+        for page in connection.scalars(query)
+        for event in decode_events(page)
+        if event.sequence > sequence
+    ]
+
+
+def newest(
+    connection: sa.Connection,
+    viewer: Caller,
+    *,
+    caller: str,
+    skill: str,
+    state: int,
+    before_id: str,
+    limit: int,
+) -> list[Task]:
+    filters: list[sa.ColumnElement[bool] | sa.TextClause] = []
+    if caller:
+        filters.append(tasks.c.caller == caller)
+    if skill:
+        filters.append(tasks.c.skill == skill)
+    if state:
+        filters.append(tasks.c.state == state)
+    if state and state != SUCCEEDED:
+        filters.append(NOT_SUCCEEDED)
+    if before_id:
+        filters.append(tasks.c.id < before_id)
+    # One query for each way of seeing a task, so that each can walk an index in order.
+    ids: set[str] = set()
+    for visible in _views(connection, viewer):
+        query = sa.select(tasks.c.id).where(visible, *filters).order_by(tasks.c.id.desc())
+        ids.update(connection.scalars(query.limit(limit)))
+    page = sa.select(tasks.c.snapshot).where(tasks.c.id.in_(sorted(ids)[-limit:]))
+    return [decode_task(row) for row in connection.scalars(page.order_by(tasks.c.id.desc()))]
+
+
+def _views(connection: sa.Connection, viewer: Caller) -> list[sa.ColumnElement[bool]]:
+    if viewer.has_role("admin", "auditor"):
+        return [sa.true()]
+    views = [tasks.c.caller == viewer.subject]
+    for pattern in viewer.owned:
+        owned = sa.select(sa.func.min(tasks.c.skill)).where(matching(tasks.c.skill, [pattern]))
+        skill = connection.scalar(owned)
+        while skill is not None:
+            views.append(tasks.c.skill == skill)
+            skill = connection.scalar(owned.where(tasks.c.skill > skill))
+    return views
+
+
+def awaiting_approval(connection: sa.Connection) -> list[Task]:
+    query = sa.select(tasks.c.snapshot).where(tasks.c.state == WAITING_APPROVAL, NOT_SUCCEEDED)
+    return [decode_task(row) for row in connection.scalars(query.order_by(tasks.c.id))]
+
+
+def count_slots(connection: sa.Connection, names: Sequence[str]) -> Counter[str]:
+    if not names:
+        return Counter()
+    query = sa.select(slots.c.name, sa.func.count()).where(slots.c.name.in_(names))
+    return Counter(dict(connection.execute(query.group_by(slots.c.name)).all()))

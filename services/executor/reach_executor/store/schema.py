@@ -1,0 +1,82 @@
+"""The executor's tables, and how tasks and events are encoded in them."""
+
+from pathlib import Path
+
+import msgspec
+import sqlalchemy as sa
+
+from reach_executor.core.task import SUCCEEDED, AnyEvent, Task
+from reach_server.sql import Name
+
+MIGRATIONS = Path(__file__).parent / "migrations"
+VERSION_TABLE = "executor_schema"
+
+metadata = sa.MetaData()
+
+# A literal, because a database only uses a partial index for a query that repeats its condition.
+NOT_SUCCEEDED = sa.text(f"state <> {SUCCEEDED}")
+
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("id", Name, primary_key=True),
+    sa.Column("call_key", sa.LargeBinary),
+    sa.Column("caller", Name, nullable=False),
+    sa.Column("skill", Name, nullable=False),
+    sa.Column("root_id", Name),
+    sa.Column("owner", Name, nullable=False),
+    sa.Column("state", sa.SmallInteger, nullable=False),
+    sa.Column("ended_at_ms", sa.BigInteger, nullable=False),
+    # Rewritten at every change, so the payload and the output are in the log instead.
+    sa.Column("snapshot", sa.LargeBinary, nullable=False),
+    sa.Index("tasks_by_key", "call_key", unique=True),
+    sa.Index("tasks_by_caller", "caller", "id"),
+    sa.Index("tasks_by_skill", "skill", "id"),
+    sa.Index(
+        "tasks_by_state", "state", "id", sqlite_where=NOT_SUCCEEDED, postgresql_where=NOT_SUCCEEDED
+    ),
+)
+
+# One row for the events that a commit added to a task. Its first row also holds the payload.
+task_log = sa.Table(
+    "task_log",
+    metadata,
+    sa.Column("task_id", Name, primary_key=True),
+    sa.Column("last_sequence", sa.Integer, primary_key=True),
+    sa.Column("events", sa.LargeBinary, nullable=False),
+    sa.Column("payload", sa.LargeBinary),
+)
+
+slots = sa.Table(
+    "slots",
+    metadata,
+    sa.Column("task_id", Name, primary_key=True),
+    sa.Column("name", Name, primary_key=True),
+    sa.Index("slots_by_name", "name"),
+)
+
+# One row for each executor process that owns tasks. A process without its row cannot write.
+executors = sa.Table(
+    "executors",
+    metadata,
+    sa.Column("id", Name, primary_key=True),
+    sa.Column("address", Name, nullable=False),
+    sa.Column("beat", sa.BigInteger, nullable=False),  # counts its commits
+)
+RESIGNED = -1  # the beat of one that has stopped and may be adopted at once
+
+outbox = sa.Table(
+    "audit_outbox",
+    metadata,
+    sa.Column("id", Name, primary_key=True),
+    sa.Column("owner", Name, nullable=False),
+    sa.Column("batch", sa.LargeBinary, nullable=False),
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode_task = msgspec.msgpack.Decoder(Task).decode
+decode_events = msgspec.msgpack.Decoder(list[AnyEvent]).decode
+
+
+def encode_task(task: Task) -> bytes:
+    return encode(msgspec.structs.replace(task, payload_json="", output_json=""))

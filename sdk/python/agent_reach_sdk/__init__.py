@@ -1,1 +1,26 @@
-"""The Python SDK."""
+"""The Python SDK: offer skills to the mesh, and call the skills of other agents."""
+
+from agent_reach_sdk._agent import Agent
+from agent_reach_sdk._async_agent import AsyncAgent
+from agent_reach_sdk._capability import Capability
+from agent_reach_sdk._context import AsyncTaskContext, TaskContext
+from agent_reach_sdk._events import AttemptStarted, Chunk, Event, Progress, StateChanged, Status
+from agent_reach_sdk._handles import AsyncTask, Task
+from agentreach.wire.errors import ReachError
+
+__all__ = [
+    "Agent",
+    "AsyncAgent",
+    "AsyncTask",
+    "AsyncTaskContext",
+    "AttemptStarted",
+    "Capability",
+    "Chunk",
+    "Event",
+    "Progress",
+    "ReachError",
+    "StateChanged",
+    "Status",
+    "Task",
+    "TaskContext",
+]

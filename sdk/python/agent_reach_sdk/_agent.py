@@ -1,0 +1,143 @@
+"""The agent for programs without an event loop."""
+
+import asyncio
+import atexit
+from collections.abc import Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk._async_agent import DRAIN_TIMEOUT_S, Connected
+from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
+from agent_reach_sdk._events import Event
+from agent_reach_sdk._handles import Task, cancel_task
+from agent_reach_sdk._signals import on_stop_signal
+from agentreach.v1 import router_pb2
+from agentreach.wire.credentials import find_target
+from agentreach.wire.errors import ReachError
+
+T = TypeVar("T")
+
+EXIT_DRAIN_S = 0.5  # for a process that ends without close(): time for results to be acknowledged
+
+_open_agents: set["Agent"] = set()
+
+
+class Agent(Connected):
+    """Calls skills, offers them, or both. Any number of threads may share one."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def connect(self, address: str | None = None, *, token: str | None = None) -> Self:
+        """Takes a registry's HOST:PORT or a gateway's URL; else REACH_ADDRESS, else `reach dev`."""
+        _run(self._connect(find_target(address, token)))
+        _open_agents.add(self)
+        return self
+
+    def register(self) -> None:
+        """Returns once the skills can be called. Heartbeats and handlers run in the background."""
+        _run(self._register())
+
+    def deregister(self) -> None:
+        """Stops new tasks at once. Running ones go on, and so can this agent's own calls."""
+        _run(self._connected()[1].deregister())
+
+    def set_ready(self, ready: bool) -> None:
+        """While it is not ready, the agent stays registered and is given no new task."""
+        _run(self._set_ready(ready))
+
+    def serve(self, *, drain_timeout: float = DRAIN_TIMEOUT_S) -> None:
+        """Connects and registers if need be, blocks until SIGTERM or SIGINT, then closes.
+
+        A second signal cuts the drain short.
+        """
+        if self._calls is None:
+            self.connect()
+        stop, loop = asyncio.Event(), _blocking.background_loop()
+        with on_stop_signal(lambda: loop.call_soon_threadsafe(self._signalled, stop)):
+            _run(self._serve(stop, drain_timeout))
+        _open_agents.discard(self)
+
+    def close(self, *, drain_timeout: float = DRAIN_TIMEOUT_S) -> None:
+        """Gives running tasks `drain_timeout` seconds to finish, deregisters and disconnects."""
+        if self._calls is not None:
+            _run(self._close(drain_timeout))
+        _open_agents.discard(self)
+
+    def invoke_skill(
+        self,
+        skill: str,
+        payload: object = None,
+        *,
+        context: Context = None,
+        timeout_ms: int | None = None,
+        idempotency_key: str | None = None,
+        reason: str | None = None,
+        version: str | None = None,
+        sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
+        traceparent: str | None = None,
+    ) -> Task:
+        """Starts a task, waits up to `sync_wait_ms` and returns it, finished or not.
+
+        Raises ReachError if the call is refused; a task's own failure comes from wait_result().
+        """
+        calls = self._calls or self._connected()[0]
+        command, size = _commands.submit(
+            skill,
+            payload,
+            context,
+            timeout_ms,
+            idempotency_key,
+            reason,
+            version,
+            sync_wait_ms,
+            traceparent,
+        )
+        return Task(calls, _commands.task_of(calls.ask_from_thread(command, size)))
+
+    def stream_skill(self, skill: str, payload: object = None, **options: Any) -> Iterator[Event]:
+        """Takes the arguments of invoke_skill, and yields the task's events from the first."""
+        return self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0}).events()
+
+    def get_task(self, task_id: str) -> Task:
+        """The task as it is now, even if another process started it."""
+        calls, _ = self._connected()
+        return Task(calls, _commands.task_of(calls.ask_from_thread(_commands.get(task_id), 0)))
+
+    query_status = get_task
+
+    def cancel(self, task_id: str, reason: str | None = None) -> Task:
+        calls, _ = self._connected()
+        return Task(calls, _run(cancel_task(calls.link, task_id, reason)))
+
+    def preview(
+        self,
+        skill: str,
+        payload: object = None,
+        *,
+        context: Context = None,
+        version: str | None = None,
+    ) -> router_pb2.PreviewResponse:
+        """Explains what a call would do, without making it. A refusal is an answer."""
+        return _run(self._preview(skill, payload, context, version))
+
+
+def _run(job: Coroutine[Any, Any, T]) -> T:
+    return _blocking.run(_blocking.background_loop(), job)
+
+
+@atexit.register
+def _close_all() -> None:
+    async def close_all(agents: list[Agent]) -> None:
+        for agent in agents:
+            if agent._closing is not None and agent._serving is not None:
+                agent._serving.hurried = True
+        await asyncio.gather(*(agent._close(EXIT_DRAIN_S) for agent in agents))
+
+    if _open_agents:
+        with suppress(ReachError):  # in a forked child, which must leave its parent's agents alone
+            _run(close_all(list(_open_agents)))

@@ -1,0 +1,231 @@
+"""What a handler is given to report on its task and to make nested calls."""
+
+import asyncio
+import hashlib
+import threading
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk._attempt import (
+    BACKLOG_BYTES,
+    MAX_BACKLOG_BYTES,
+    REPORT_OVERHEAD_BYTES,
+    Attempt,
+)
+from agent_reach_sdk._calls import Calls
+from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
+from agent_reach_sdk._handles import AsyncTask, Task
+from agent_reach_sdk._slots import Slots
+from agentreach.v1 import agent_pb2, executor_pb2
+from agentreach.v1.agent_pb2 import Report
+from agentreach.v1.executor_pb2 import Command, Reply
+from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import MAX_CHECKPOINT_BYTES, MAX_CHUNK_BYTES, check_size
+
+_counting = threading.Lock()  # A handler may share its context among threads.
+
+
+class _NestedLine:
+    """The calls of one attempt, which holds no slot while it waits for them."""
+
+    def __init__(self, attempt: Attempt, calls: Calls, slots: Slots) -> None:
+        self.link = calls.link
+        self._attempt = attempt
+        self._calls = calls
+        self._slots = slots
+        self._made: Counter[bytes] = Counter()
+
+    async def submit(self, command: Command, size: int) -> executor_pb2.Task:
+        self._attempt.check_live()
+        request = command.submit
+        if not request.idempotency_key:
+            payload = msgspec.json.encode(jsontext.loads(request.payload_json), order="sorted")
+            call = hashlib.sha256(request.skill.encode() + payload).digest()
+            request.occurrence = self._made[call]
+            self._made[call] += 1
+        return _commands.task_of(await self.ask(command, size))
+
+    async def ask(self, command: Command, size: int = 0) -> Reply:
+        attempt = self._attempt
+        if attempt.ended:  # A child's handle may outlive the handler that made it.
+            return await self._calls.ask(command, size)
+        attempt.check_live()
+        reply = self._calls.ask_at(
+            attempt.stream.way.executor if attempt.stream else "", command, size
+        )
+        reply.add_done_callback(lambda _: attempt.wake())
+        attempt.nested_waits += 1
+        self._slots.release(attempt)
+        try:
+            try:
+                while not (reply.done() or attempt.cancelled):
+                    await attempt.changed()
+            finally:
+                attempt.nested_waits -= 1
+                reply.cancel()
+            await self._slots.reclaim(attempt)
+        finally:
+            self._slots.seize(attempt)
+        if attempt.cancelled:
+            attempt.check_live()
+        return reply.result()
+
+
+class _Context:
+    def __init__(self, attempt: Attempt, calls: Calls, slots: Slots) -> None:
+        self._attempt = attempt
+        self._calls = calls
+        self._slots = slots
+
+    @property
+    def task_id(self) -> str:
+        """The same in every attempt: use it to make a side effect happen once."""
+        return self._attempt.key[0]
+
+    @property
+    def attempt(self) -> int:
+        return self._attempt.key[1]
+
+    @property
+    def caller(self) -> str:
+        """The authenticated caller."""
+        return self._attempt.dispatch.caller
+
+    @property
+    def origin(self) -> str:
+        """Who started the outermost call."""
+        return self._attempt.dispatch.origin or self.caller
+
+    @cached_property
+    def context(self) -> dict[str, Any]:
+        """What the caller asserts; the mesh does not vouch for it."""
+        context: dict[str, Any] = jsontext.loads(self._attempt.dispatch.context_json or "{}")
+        return context
+
+    @property
+    def traceparent(self) -> str:
+        return self._attempt.dispatch.traceparent
+
+    @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35]
+
+    @cached_property
+    def last_checkpoint(self) -> Any:
+        """What an earlier attempt last saved, or None."""
+        return jsontext.loads(self._attempt.dispatch.checkpoint_json or "null")
+
+    @property
+    def cancelled(self) -> bool:
+        return self._attempt.cancelled
+
+    def progress(self, fraction: float, message: str = "") -> None:
+        """Tells watchers how far the task is, from 0 to 1."""
+        try:
+            fraction = min(1.0, max(0.0, float(fraction)))
+        except (TypeError, ValueError):
+            problem = f"progress takes a number from 0 to 1 first, not {fraction!r:.80}"
+            raise ReachError("INVALID_ARGUMENT", problem) from None
+        message = _commands.brief(message)
+        progress = agent_pb2.Progress(fraction=fraction, message=message)
+        self._report(Report(progress=progress), len(message))
+
+    def emit(self, chunk: str) -> None:
+        """Streams a piece of output, such as a token, to watchers."""
+        try:
+            if not isinstance(chunk, str):
+                raise TypeError(f"it is a {type(chunk).__name__}")
+            check_size("chunk", chunk, MAX_CHUNK_BYTES)
+            report = Report(chunk=chunk)
+        except (TypeError, ValueError) as error:
+            raise ReachError("INVALID_ARGUMENT", f"a chunk must be text: {error}") from None
+        self._report(report, len(chunk))
+
+    def checkpoint(self, state: object) -> None:
+        """Saves where a later attempt would start from. It does not wait for the commit."""
+        text = jsontext.dumps(state, "checkpoint")
+        check_size("checkpoint", text, MAX_CHECKPOINT_BYTES)
+        self._report(Report(checkpoint_json=text), len(text))
+
+    def _report(self, report: Report, size: int) -> None:
+        attempt, loop = self._attempt, self._calls.link.loop
+        attempt.check_live()
+        size += REPORT_OVERHEAD_BYTES
+        on_loop = asyncio._get_running_loop() is loop
+        backlog = attempt.made_bytes - attempt.acked_bytes
+        if on_loop and backlog > MAX_BACKLOG_BYTES:
+            raise ReachError(
+                "OVERLOADED",
+                f"over {MAX_BACKLOG_BYTES:,} bytes of events are waiting for the mesh; "
+                "call `await ctx.drain()` between them",
+            )
+        if not on_loop and backlog > BACKLOG_BYTES:
+            _blocking.run(loop, attempt.drain())
+        with _counting:
+            attempt.made_bytes += size
+        if on_loop:
+            attempt.report(report, size)
+        else:
+            loop.call_soon_threadsafe(attempt.report, report, size)
+
+    @cached_property
+    def _line(self) -> _NestedLine:
+        return _NestedLine(self._attempt, self._calls, self._slots)
+
+    async def _submit(self, *arguments: Any) -> executor_pb2.Task:
+        token = self._attempt.dispatch.dispatch_token
+        return await self._line.submit(*_commands.submit(*arguments, parent_token=token))  # type: ignore[misc]
+
+
+class TaskContext(_Context):
+    """For a `def` handler. Once the task is cancelled, every call here raises CANCELLED."""
+
+    def invoke_skill(
+        self,
+        skill: str,
+        payload: object = None,
+        *,
+        context: Context = None,
+        timeout_ms: int | None = None,
+        idempotency_key: str | None = None,
+        reason: str | None = None,
+        version: str | None = None,
+        sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
+    ) -> Task:
+        """A nested call. A later attempt that repeats it gets the same child task."""
+        submit = self._submit(
+            skill, payload, context, timeout_ms, idempotency_key, reason, version, sync_wait_ms
+        )
+        task = _blocking.run(self._calls.link.loop, submit)
+        return Task(self._line, task)
+
+
+class AsyncTaskContext(_Context):
+    """For an `async def` handler, which is cancelled when its task is."""
+
+    async def invoke_skill(
+        self,
+        skill: str,
+        payload: object = None,
+        *,
+        context: Context = None,
+        timeout_ms: int | None = None,
+        idempotency_key: str | None = None,
+        reason: str | None = None,
+        version: str | None = None,
+        sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
+    ) -> AsyncTask:
+        """A nested call. A later attempt that repeats it gets the same child task."""
+        task = await self._submit(
+            skill, payload, context, timeout_ms, idempotency_key, reason, version, sync_wait_ms
+        )
+        return AsyncTask(self._line, task)
+
+    async def drain(self) -> None:
+        """Waits while the mesh is far behind with this handler's events."""
+        await self._attempt.drain()

@@ -1,0 +1,86 @@
+"""Reads a function's signature into a manifest and a way to call it."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from agent_reach_sdk._capability import Capability
+from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
+
+
+class Handler:
+    def __init__(self, function: Callable[..., Any], name: str, fields: Mapping[str, Any]) -> None:
+        self._function = function
+        self._parse: Callable[[str], Any] = _any_object
+        self._context_name = ""
+        self._context_first = False
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            type(function).__call__
+        )
+        try:
+            schema = self._read_signature()
+        except (TypeError, ValueError, NameError) as error:
+            raise ReachError("INVALID_ARGUMENT", f"the handler of {name!r}: {error}") from None
+        described = {"description": inspect.getdoc(function) if inspect.isroutine(function) else ""}
+        if "input_schema_json" not in fields:
+            described["input_schema"] = schema
+        self.capability = Capability(name, **{**described, **fields})
+
+    @property
+    def takes_context(self) -> bool:
+        return bool(self._context_name)
+
+    def call(self, context: object, payload_json: str) -> Any:
+        arguments = self._parse(payload_json or "{}")
+        if context is None:
+            return self._function(**arguments)
+        if self._context_first:
+            return self._function(context, **arguments)
+        return self._function(**arguments, **{self._context_name: context})
+
+    def _read_signature(self) -> Any:
+        """Returns the input schema, or None if any input will do."""
+        function = self._function
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it is a generator; stream with ctx.emit() and return the output")
+        named: list[inspect.Parameter] = []
+        open_ended = False
+        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+            if parameter.kind is parameter.VAR_KEYWORD:
+                open_ended = True
+            elif _is_context(parameter) and not self._context_name:
+                self._context_name = parameter.name
+                self._context_first = position == 0 and parameter.kind is not parameter.KEYWORD_ONLY
+            elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+                raise TypeError(f"{parameter.name!r} cannot be passed by name, as inputs are")
+            else:
+                named.append(parameter)
+        if open_ended and not named:
+            return None
+
+        from agent_reach_sdk._schemas import Arguments
+
+        # Only these hints are resolved: the others may name types that exist for checkers alone.
+        written = {p.name: Any if p.annotation is p.empty else p.annotation for p in named}
+        scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+        holder = SimpleNamespace(__annotations__=written)
+        hints = typing.get_type_hints(holder, scope, include_extras=True)
+        arguments = Arguments(hints, {p.name: p.default for p in named}, open_ended=open_ended)
+        self._parse = arguments.parse
+        return arguments.schema
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    hint = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    named = hint.strip("'\"").rpartition(".")[2]
+    return parameter.name == "ctx" or named in ("TaskContext", "AsyncTaskContext")
+
+
+def _any_object(payload_json: str) -> Any:
+    payload = jsontext.loads(payload_json, "payload")
+    if type(payload) is not dict:
+        raise ReachError("INVALID_INPUT", "the payload must be a JSON object")
+    return payload

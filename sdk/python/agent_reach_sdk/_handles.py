@@ -1,0 +1,200 @@
+"""What a caller holds of a task."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from typing import Any, Protocol, Self
+
+from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk._commands import CallError
+from agent_reach_sdk._events import STATUSES, Event, Status, parse_event
+from agent_reach_sdk._link import Link
+from agentreach.v1 import executor_pb2, router_pb2
+from agentreach.v1.executor_pb2 import TASK_STATE_SUCCEEDED, Command, Reply
+from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
+from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
+
+LONG_POLL_MS = 25_000  # below the idle limit of common load balancers
+LAST_ANSWER_S = 1.0  # how long past a caller's timeout the mesh's answer is waited for
+
+
+class Line(Protocol):
+    """Takes commands to the mesh, for an agent or for one of its running handlers."""
+
+    @property
+    def link(self) -> Link: ...
+    def ask(self, command: Command, size: int = 0) -> Awaitable[Reply]: ...
+
+
+async def cancel_task(link: Link, task_id: str, reason: str | None) -> executor_pb2.Task:
+    request = executor_pb2.CancelTaskRequest(
+        task_id=_commands.checked_id(task_id), reason=_commands.brief(reason or "")
+    )
+    try:
+        response = await link.call_executor(
+            lambda channel: ExecutorServiceStub(channel).CancelTask, request
+        )
+    except ReachError as error:
+        raise CallError.from_proto(error.to_proto()) from None
+    return response.task
+
+
+class _Handle:
+    __slots__ = ("_line", "_task")
+
+    def __init__(self, line: Line, task: executor_pb2.Task) -> None:
+        self._line = line
+        self._task = task
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.task_id} {self.skill} {self.status}>"
+
+    @property
+    def task_id(self) -> str:
+        return self._task.task_id
+
+    @property
+    def status(self) -> Status:
+        """As last heard from the mesh, like every property here."""
+        return STATUSES[self._task.state]
+
+    @property
+    def skill(self) -> str:
+        """The name that the requested one resolved to."""
+        return self._task.skill
+
+    @property
+    def match(self) -> str:
+        """How the name matched: "exact", "alias", "spelling" or "similar"."""
+        match = self._task.match or router_pb2.NAME_MATCH_EXACT
+        return router_pb2.NameMatch.Name(match).removeprefix("NAME_MATCH_").lower()
+
+    @property
+    def trace_id(self) -> str:
+        return self._task.trace_id
+
+    @property
+    def agent_id(self) -> str:
+        """The agent of the latest attempt."""
+        return self._task.agent_id
+
+    @property
+    def attempt(self) -> int:
+        return self._task.attempt
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """A write started, and may or may not have taken effect."""
+        return self._task.outcome_unknown
+
+    @property
+    def approvals(self) -> tuple[executor_pb2.Approval, ...]:
+        """What this task, or one below it, is waiting for."""
+        return tuple(self._task.approvals)
+
+    @property
+    def error(self) -> ReachError | None:
+        return CallError.from_proto(self._task.error) if self._task.HasField("error") else None
+
+    def _result(self) -> Any:
+        if self._task.state == TASK_STATE_SUCCEEDED:
+            return jsontext.loads(self._task.output_json or "null", "output")
+        raise self.error or CallError("CANCELLED", f"task {self.task_id} was cancelled")
+
+    async def _refresh(self, wait_ms: int = 0) -> None:
+        if not self.status.finished:
+            self._update(
+                _commands.task_of(await self._line.ask(_commands.get(self.task_id, wait_ms)))
+            )
+
+    def _update(self, task: executor_pb2.Task) -> None:
+        # Replies to concurrent waiters come in any order.
+        if not self.status.finished:
+            self._task = task
+
+    async def _wait(self, timeout: float | None) -> None:
+        clock = self._line.link.loop.time
+        deadline = math.inf if timeout is None else clock() + timeout
+        try:
+            async with asyncio.timeout_at(None if timeout is None else deadline + LAST_ANSWER_S):
+                while not self.status.finished:
+                    await self._refresh(int(min(max(deadline - clock(), 0) * 1000, LONG_POLL_MS)))
+                    if clock() >= deadline and not self.status.finished:
+                        raise TimeoutError
+        except TimeoutError:
+            message = f"task {self.task_id} has not ended after {timeout} s; it goes on"
+            raise TimeoutError(message) from None
+
+    async def _page(self, after: int) -> tuple[list[Event], bool]:
+        """The next events, and whether they are the last."""
+        task_id = self.task_id
+        reply = await self._line.ask(_commands.read(task_id, after, LONG_POLL_MS))
+        if reply.HasField("error"):
+            raise CallError.from_proto(reply.error)
+        if reply.events.finished:
+            await self._refresh()
+        return [parse_event(task_id, event) for event in reply.events.events], reply.events.finished
+
+    async def _cancel(self, reason: str | None) -> None:
+        self._update(await cancel_task(self._line.link, self.task_id, reason))
+
+
+class AsyncTask(_Handle):
+    """A task of an `AsyncAgent` or an `async def` handler. See `Task`."""
+
+    __slots__ = ()
+
+    async def wait_result(self, timeout: float | None = None) -> Any:
+        if self._task.state != TASK_STATE_SUCCEEDED:
+            await self._wait(timeout)
+        return self._result()
+
+    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+        finished = False
+        while not finished:
+            events, finished = await self._page(after)
+            for event in events:
+                after = event.sequence
+                yield event
+
+    async def refresh(self) -> Self:
+        await self._refresh()
+        return self
+
+    async def cancel(self, reason: str | None = None) -> Self:
+        await self._cancel(reason)
+        return self
+
+
+class Task(_Handle):
+    """A task in the mesh, which goes on whether or not anyone waits for it."""
+
+    __slots__ = ()
+
+    def wait_result(self, timeout: float | None = None) -> Any:
+        """Returns the output or raises the task's ReachError.
+
+        After `timeout` seconds it raises the built-in TimeoutError, and the task goes on.
+        """
+        if self._task.state != TASK_STATE_SUCCEEDED:
+            _blocking.run(self._line.link.loop, self._wait(timeout))
+        return self._result()
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """Yields every event after that sequence, once and in order, until the task ends."""
+        finished = False
+        while not finished:
+            events, finished = _blocking.run(self._line.link.loop, self._page(after))
+            for event in events:
+                after = event.sequence
+                yield event
+
+    def refresh(self) -> Self:
+        _blocking.run(self._line.link.loop, self._refresh())
+        return self
+
+    def cancel(self, reason: str | None = None) -> Self:
+        """Ends the task and those below it. A finished task stays as it is."""
+        _blocking.run(self._line.link.loop, self._cancel(reason))
+        return self

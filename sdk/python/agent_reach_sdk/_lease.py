@@ -1,0 +1,121 @@
+"""Keeps one registration alive."""
+
+import asyncio
+from contextlib import suppress
+from typing import NoReturn
+
+from agent_reach_sdk._link import RPC_TIMEOUT_S, Link, log, pause, stop
+from agentreach.v1 import common_pb2, registry_pb2
+from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
+from agentreach.wire.errors import ReachError
+from agentreach.wire.retry import is_outage, keep_running, through_outages
+
+FAREWELL_S = 1.0  # how long a shutdown waits for a registry that may be gone
+
+
+class Lease:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._agent: common_pb2.Agent | None = None  # what should be registered
+        self._in_step = False  # the registry is known to have it
+        self._interval_s = 0.0
+        self._renewing: asyncio.Task[None] | None = None
+        # Otherwise a slow Register could land after a later one, or after Deregister.
+        self._turn = asyncio.Lock()
+        self._renew_now = asyncio.Event()
+        self._last_complaint = ""
+        link.on_registry_back = self._renew_now.set
+
+    @property
+    def held(self) -> bool:
+        return self._agent is not None
+
+    async def register(self, agent: common_pb2.Agent) -> None:
+        """Registers, or changes the registration. A refusal leaves the earlier one in place."""
+        earlier = self._agent
+        self._agent, self._in_step = agent, False
+        try:
+            await self._link.patiently(self._renew)
+        except ReachError as error:
+            if self._agent is agent and (earlier is None or not is_outage(error)):
+                self._agent = earlier
+            raise
+        if self._renewing is None and self._agent is not None:
+            self._renewing = asyncio.create_task(self._keep())
+
+    def change_soon(self, agent: common_pb2.Agent) -> None:
+        if self._agent is not None:
+            self._agent, self._in_step = agent, False
+            self._renew_now.set()
+
+    async def deregister(self, patience_s: float) -> None:
+        """Raises if the registry cannot be told; the lease then runs out by itself."""
+        agent, self._agent = self._agent, None
+        renewing, self._renewing = self._renewing, None
+        if agent is None:
+            return
+        request = registry_pb2.DeregisterRequest(instance_id=agent.instance_id)
+        try:
+            async with asyncio.timeout(patience_s + FAREWELL_S), self._turn:
+                await through_outages(patience_s)(
+                    self._link.call,
+                    lambda channel: RegistryServiceStub(channel).Deregister,
+                    request,
+                )
+        except TimeoutError:
+            raise ReachError(
+                "UNAVAILABLE", "the registry does not answer", retryable=True
+            ) from None
+        finally:
+            await stop(renewing)
+
+    async def _keep(self) -> None:
+        try:
+            await keep_running(self._renew_forever, self._complain)
+        finally:
+            # Still ours only if the loop is ending without a close(), as in asyncio.run().
+            if self._renewing is not None and self._renewing is asyncio.current_task(
+                self._link.loop
+            ):
+                self._renewing = None
+                with suppress(ReachError):
+                    await self.deregister(0)
+
+    async def _renew_forever(self) -> NoReturn:
+        if not self._last_complaint:
+            await pause(self._renew_now, self._interval_s)
+        while True:
+            started = self._link.loop.time()
+            await self._renew()
+            self._last_complaint = ""
+            await pause(self._renew_now, started + self._interval_s - self._link.loop.time())
+
+    async def _renew(self) -> None:
+        async with self._turn:
+            if self._agent is not None and self._in_step:
+                await self._heartbeat(self._agent)
+            if (agent := self._agent) is not None and not self._in_step:
+                granted = await self._link.call(
+                    lambda channel: RegistryServiceStub(channel).Register,
+                    registry_pb2.RegisterRequest(agent=agent),
+                )
+                self._interval_s = granted.heartbeat_interval_ms / 1000
+                self._in_step = self._agent is agent
+
+    async def _heartbeat(self, agent: common_pb2.Agent) -> None:
+        request = registry_pb2.HeartbeatRequest(instance_id=agent.instance_id)
+        # Short enough to try another registry within the lease.
+        timeout = min(max(self._interval_s, 1.0), RPC_TIMEOUT_S)
+        try:
+            await self._link.call(
+                lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout
+            )
+        except ReachError as error:
+            if error.reason != "LEASE_LOST":
+                raise
+            self._in_step = False
+
+    def _complain(self, error: ReachError) -> None:
+        if self._agent is not None and error.reason != self._last_complaint:
+            log.warning("%s cannot renew its registration: %s", self._agent.agent_id, error)
+        self._last_complaint = error.reason

@@ -1,0 +1,62 @@
+"""Type hints to JSON Schema and JSON to typed arguments. Imported late: pydantic is slow to load."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+from agentreach.wire.errors import ReachError
+
+
+class _Plain(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def schema_of(hint: Any, *, output: bool = False) -> dict[str, Any]:
+    try:
+        return pydantic.TypeAdapter(hint).json_schema(
+            schema_generator=_Plain, mode="serialization" if output else "validation"
+        )
+    except pydantic.PydanticUserError as error:
+        raise _no_json_form(error) from None
+
+
+class Arguments:
+    """The named parameters of a handler. `open_ended` lets other fields through as they are."""
+
+    def __init__(
+        self, hints: Mapping[str, Any], defaults: Mapping[str, Any], *, open_ended: bool
+    ) -> None:
+        fields = {name: _with_default(hint, defaults[name]) for name, hint in hints.items()}
+        shape = TypedDict("Input", fields)  # type: ignore[misc]
+        pydantic.with_config(extra="allow" if open_ended else "forbid")(shape)
+        self.schema = schema_of(shape)
+        self.schema.pop("title", None)
+        self._validate = pydantic.TypeAdapter(shape).validator.validate_json
+
+    def parse(self, payload_json: str) -> Any:
+        try:
+            return self._validate(payload_json)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "the payload"
+            raise ReachError("INVALID_INPUT", f"{where}: {problem['msg']}") from None
+
+
+def _with_default(hint: Any, default: Any) -> Any:
+    if default is inspect.Parameter.empty:
+        return hint
+    if default is None and hint is not Any:
+        hint = hint | None
+    return Annotated[hint, default if isinstance(default, FieldInfo) else pydantic.Field(default)]
+
+
+def _no_json_form(error: pydantic.PydanticUserError) -> TypeError:
+    return TypeError(f"a type has no JSON form: {error.message.split('. ')[0]}")

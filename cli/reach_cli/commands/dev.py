@@ -24,6 +24,7 @@ from reach_cli.terminal import Styled, note, say
 DEFAULT_PORT = 7700
 # A client takes the lock for an instant, to learn whether the mesh is running.
 LOCK_PATIENCE_S = 0.5
+STORE_PATIENCE_S = 3.0  # for an etcd that was started a moment before
 WATCH_INTERVAL_S = 0.2
 RESTART_INTERVAL_S = 5.0  # for a service that keeps dying
 
@@ -64,7 +65,8 @@ def dev(
         mesh = LocalMesh(directory, etcd=etcd, database=database, first_port=first_port)
         for process in mesh.processes:
             process.inherited_fds = (running,)
-        stack.enter_context(mesh)
+        stack.callback(mesh.stop)
+        mesh.start(STORE_PATIENCE_S)
         write_private(directory / "first-port", b"%d\n" % first_port)
         stack.callback(env_file.unlink, missing_ok=True)
         write_private(env_file, _exports(mesh).encode())

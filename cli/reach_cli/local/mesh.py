@@ -6,7 +6,7 @@ from typing import Self
 
 from reach_cli.local.keys import TOKEN_LIFETIME_S, ensure_key, mint, service_token
 from reach_cli.local.ports import free_block
-from reach_cli.local.process import ServiceProcess
+from reach_cli.local.process import START_TIMEOUT_S, ServiceProcess, wait_until_ready
 from reach_server.tokens import SigningKey
 
 SERVICES = ("registry", "gateway", "router", "executor", "audit")
@@ -79,12 +79,11 @@ class LocalMesh:
     ) -> str:
         return mint(self._key, subject, kind, roles, provides, lifetime_s)
 
-    def start(self) -> None:
+    def start(self, store_patience_s: float = START_TIMEOUT_S) -> None:
         try:
             for process in self.processes:
                 process.start()
-            for process in self.processes:
-                process.wait_ready()
+            wait_until_ready(self.processes, store_patience_s)
         except BaseException:
             self.stop()
             raise

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +54,16 @@ class ServiceProcess:
             )
 
     def wait_ready(self) -> None:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not any(event["event"] == "ready" for event in self.events()):
-            if not self.alive or time.monotonic() > deadline:
-                raise self.failure()
-            time.sleep(0.02)
+        wait_until_ready([self])
+
+    def logged(self, name: str) -> dict[str, Any] | None:
+        return next((event for event in self.events() if event["event"] == name), None)
 
     def failure(self) -> ReachError:
         """Why it has ended, or is not ready."""
-        for event in self.events():
-            if event["event"] == "fatal":
-                return ReachError(event["reason"], f"the {self.service}: {event['message']}")
+        if event := self.logged("fatal") or (self.alive and self.logged("store_lost")):
+            reason = event.get("reason", "STORE_UNAVAILABLE")
+            return ReachError(reason, f"the {self.service}: {event['message']}")
         what = "is not ready" if self.alive else "has ended"
         return ReachError("UNAVAILABLE", f"the {self.service} {what}; see {self.log}")
 
@@ -99,3 +98,19 @@ class ServiceProcess:
         if self._child is not None:
             self._child.kill()
         self.wait_stopped()
+
+
+def wait_until_ready(
+    processes: Sequence[ServiceProcess], store_patience_s: float = START_TIMEOUT_S
+) -> None:
+    """Fails as soon as one ends, or has gone `store_patience_s` without reaching its store."""
+    deadlines = dict.fromkeys(processes, time.monotonic() + START_TIMEOUT_S)
+    while deadlines:
+        time.sleep(0.02)
+        for process, deadline in list(deadlines.items()):
+            if process.logged("ready"):
+                del deadlines[process]
+            elif not process.alive or time.monotonic() > deadline:
+                raise process.failure()
+            elif process.logged("store_lost") and not process.logged("store_found"):
+                deadlines[process] = min(deadline, time.monotonic() + store_patience_s)

@@ -170,7 +170,8 @@ def matching(column: sa.ColumnElement[str], patterns: Iterable[str]) -> sa.Colum
     return sa.or_(
         sa.false(),
         *(
-            column.between(pattern[:-1], pattern[:-1] + "\U0010ffff")
+            # Not BETWEEN: PostgreSQL rejects the COLLATE that is rendered on its lower bound.
+            (column >= pattern[:-1]) & (column <= pattern[:-1] + "\U0010ffff")
             if pattern.endswith("*")
             else column == pattern
             for pattern in patterns

@@ -35,6 +35,8 @@ COMMANDS = {
     "drain": ("drain:drain", "Take an agent out of rotation, or put it back."),
     "audit": ("", "Read and check the audit trail."),
     "audit list": ("audit:list_records", "Find audit records."),
+    "audit export": ("audit_chain:export", "Write the whole trail as JSON lines."),
+    "audit verify": ("audit_chain:verify", "Check that the trail, or an export, is unchanged."),
     "token": ("tokens:token", "Issue a token and print it."),
     "revoke": ("tokens:revoke", "Revoke a token, or all of a subject's."),
     "login": ("tokens:login", "Store your token for a mesh."),

@@ -1,6 +1,6 @@
 """The two steps of authorization, for one offer: may the caller find it, and may it run?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from agentreach.v1 import common_pb2
@@ -48,8 +48,10 @@ def facts_about(prefix: str, caller: Caller) -> Facts:
     }
 
 
-def could_find(routes: Iterable[Route], skill: common_pb2.Skill, caller: Caller) -> bool:
+def could_find(routes: Sequence[Route], skill: common_pb2.Skill, caller: Caller) -> bool:
     """Whether some call could pass the first step. If none could, the skill is private."""
+    if not routes:  # Most skills of a large mesh; spare them the wording of a refusal.
+        return bool(_standing(skill.allowed_callers.callers, caller))
     offer = Offer(skill)
     facts = facts_about("caller", caller) | offer.facts
     return find(routes, offer, caller, facts, []).refusal is None
@@ -60,7 +62,7 @@ def find(
 ) -> Finding:
     """`routes` are those for this caller and skill, in deciding order."""
     who, skill = caller.subject, offer.skill.name
-    standing = _standing(offer, caller)
+    standing = _standing(offer.allowed_callers, caller)
     if offer.allowed_callers is not None and not standing:
         cause = f"{who!r} is not among the allowed_callers of {skill!r}"
         return Finding(ALLOWED_CALLERS, refusal=_not_found(ALLOWED_CALLERS, cause))
@@ -115,7 +117,7 @@ def permit(
             approval = policy
         else:
             return Permit(policy.name, approval)
-    if granted := _standing(offer, caller) or ("" if writes else "read_only"):
+    if granted := _standing(offer.allowed_callers, caller) or ("" if writes else "read_only"):
         return Permit(granted, approval)
     if missed:
         name = missed.rule.name
@@ -135,11 +137,14 @@ def route_hint(who: str, skill: str) -> str:
     return f"a route with source: {who} and target_skill: {skill} would allow it"
 
 
-def _standing(offer: Offer, caller: Caller) -> str:
+def _standing(allowed_callers: Sequence[str] | None, caller: Caller) -> str:
     """What lets the caller through both steps when no document decides."""
-    if offer.allowed_callers and matches_any(offer.allowed_callers, caller.subject):
+    if allowed_callers and matches_any(allowed_callers, caller.subject):
         return ALLOWED_CALLERS
-    return next((role for role in _PRIVILEGED_ROLES if role in caller.roles), "")
+    for role in _PRIVILEGED_ROLES:
+        if role in caller.roles:
+            return role
+    return ""
 
 
 def _covers(route: Route, offer: Offer) -> bool:

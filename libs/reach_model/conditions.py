@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
+import msgspec
 from cel_expr_python import cel
 
 MAX_CONDITION_CHARS = 4000
@@ -30,11 +31,9 @@ VARIABLES = {
     "payload": cel.Type.DYN,
 }
 
-_STRING_OR_COMMENT = re.compile(
-    r"""\b[bB]?[rR](\"{3}|'{3}|"|').*?\1|(\"{3}|'{3}|"|')(?:\\.|[^\\])*?\2|//[^\n]*""", re.DOTALL
-)
+# It also matches inside strings and comments. Passing a value too many does no harm.
 _REFERENCE = re.compile(
-    r"\b(caller|origin|provider|skill|context|payload)\b(?:\s*\.\s*(\w+)\b(?!\s*\())?"
+    r"\b(caller|origin|provider|skill|context|payload)\b(?:\s*\.\s*(\w+)\b(?!\s*(?:\(|//)))?"
 )
 _MAPS_LISTS = re.compile(r"\.\s*(map|filter)\s*\(")
 _COMPILE_ERROR = re.compile(r"<input>:-?\d+:(-?\d+): (.*?)(?: \(in container ''\))?$", re.MULTILINE)
@@ -49,9 +48,8 @@ class Condition:
     def __init__(self, text: str) -> None:
         self.text = text
         self._program = _compile(text)
-        code = _STRING_OR_COMMENT.sub(" ", text)
-        references = _REFERENCE.findall(code)
-        self._maps_lists = bool(_MAPS_LISTS.search(code))
+        references = _REFERENCE.findall(text)
+        self._maps_lists = bool(_MAPS_LISTS.search(text))
         self._fixed = {f"{root}.{field}" for root, field in references} & VARIABLES.keys()
         # The library converts all that it is given, so it gets only the fields that are named.
         self._fields = {
@@ -67,10 +65,12 @@ class Condition:
             value = values[name]
             if "" not in fields and isinstance(value, dict):
                 value = {field: value[field] for field in fields if field in value}
-            self._check(name, value)
             data[name] = value
         try:
-            result = self._program.eval(data=data)
+            if self._maps_lists or (self._fields and rb"\u0000" in msgspec.json.encode(data)):
+                for name in self._fields:
+                    self._check(name, data[name])
+            result = self._program.eval(None, data)
             outcome = result.value()
         except Exception as error:  # Some faults are raised and others are returned.
             raise ConditionError(_STATUS.sub("", str(error))) from None

@@ -98,6 +98,7 @@ def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
     return trace.allowed(
         rule=decision.rule,
         policy=decision.policy,
+        version=best.terms.version,
         approval_policy=best.approval_policy,
         confirmation=best.terms.require_permission,
         usable={provider.instance_id for grant in decision.grants for provider in grant.providers},

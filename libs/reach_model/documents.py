@@ -36,7 +36,7 @@ DEFAULT_FALLBACK = "try_next_agent"
 RouteEffect = Literal["allow", "deny"]
 PolicyEffect = Literal["allow", "deny", "require_approval"]
 Fallback = Literal["try_next_agent", "return_error", "notify_scheduler"]
-_ALGORITHMS = (*(kind + bits for kind in ("RS", "PS", "ES") for bits in ("256", "384", "512")),)
+_ALGORITHMS = [kind + bits for kind in ("RS", "PS", "ES") for bits in ("256", "384", "512")]
 Algorithm = Annotated[str, one_of(*_ALGORITHMS, "EdDSA")]
 
 

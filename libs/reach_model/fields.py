@@ -1,6 +1,7 @@
 """The base model and field types that documents are made of."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar
@@ -32,7 +33,7 @@ class WrittenFloat(float):
 
 
 def fold(key: str) -> str:
-    return _KEY_SEPARATORS.sub("", key).casefold()
+    return _KEY_SEPARATORS.sub("", unicodedata.normalize("NFKC", key)).casefold()
 
 
 def unknown(what: str, key: str, known: Collection[str]) -> str:

@@ -1,11 +1,13 @@
 """The `skill` document: a manifest that overrides what providers declare."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_TIMEOUT_MS
 from reach_model.fields import (
     Amount,
@@ -18,6 +20,7 @@ from reach_model.fields import (
     Text,
     VersionText,
     as_text,
+    fold,
     one_of,
     unknown,
     with_known_keys,
@@ -44,13 +47,16 @@ def _clean_field(given: Any, at: Location) -> dict[str, Any]:
     except FieldError as error:
         raise FieldError(at + error.location, str(error)) from None
     if isinstance(field.get("type"), str):
-        field["type"] = field["type"].strip().lower()
+        field["type"] = fold(field["type"])
         if field["type"] not in _TYPES:
             raise FieldError((*at, "type"), unknown("type", field["type"], _TYPES))
     flags = ["required", "secret", "writeOnly", "uniqueItems"]
     texts = ["description", "title", "pattern"]
+    numbers = [keyword for keyword in field if keyword.startswith(("min", "max", "excl", "mult"))]
     if field.get("type") == "boolean":
         flags.append("default")
+    elif field.get("type") in ("integer", "number"):
+        numbers.append("default")
     elif field.get("type") == "string":
         texts += ["default", "const"]
         if isinstance(field.get("enum"), list):
@@ -58,7 +64,13 @@ def _clean_field(given: Any, at: Location) -> dict[str, Any]:
     for keyword, value in field.items():
         if keyword in texts:
             field[keyword] = as_text(value)
-        elif keyword in flags and not isinstance(value, list):
+        elif keyword in numbers and isinstance(value, str):
+            with suppress(ReachError):  # Left as text, it is refused below.
+                field[keyword] = jsontext.loads(value)
+        elif keyword == "required" and isinstance(value, list):
+            if field.get("type") != "object" or not all(isinstance(each, str) for each in value):
+                raise FieldError((*at, keyword), "expected true, false or an object's field names")
+        elif keyword in flags:
             if (flag := _FLAGS.get(str(value).lower())) is None:
                 raise FieldError((*at, keyword), f"expected true or false, not {value!r}")
             field[keyword] = flag
@@ -88,7 +100,7 @@ def _expand(field: dict[str, Any]) -> dict[str, Any]:
     if isinstance(properties := field.get("properties"), dict):
         schema["properties"] = {name: _expand(each) for name, each in properties.items()}
         if required := [name for name, each in properties.items() if each.get("required") is True]:
-            schema["required"] = sorted({*schema.get("required", ()), *required}, key=str)
+            schema["required"] = sorted({*schema.get("required", ()), *required})
     return schema
 
 

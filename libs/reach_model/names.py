@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -54,20 +55,30 @@ class NameIndex:
     def __init__(self) -> None:
         self._by_spelling: dict[str, set[str]] = {}
         self._by_word: dict[str, set[str]] = {}
-        self._spellings: list[str] | None = None
-        self._last_shortlist: tuple[str, list[str]] | None = None
+        # Spellings by what similar names always share, so that a match scans few of them.
+        self._families: dict[str, list[str]] = {}
+        self._spellings: list[str] = []
 
     def add(self, name: str) -> None:
-        self._by_spelling.setdefault(spelling_of(name), set()).add(name)
+        spelling = spelling_of(name)
+        if spelling not in self._by_spelling:
+            insort(self._spellings, spelling)
+            insort(self._families.setdefault(_family_of(spelling), []), spelling)
+        self._by_spelling.setdefault(spelling, set()).add(name)
         for word in words_of(name):
             self._by_word.setdefault(word, set()).add(name)
-        self._spellings = self._last_shortlist = None
 
     def remove(self, name: str) -> None:
-        discard(self._by_spelling, spelling_of(name), name)
+        spelling = spelling_of(name)
+        if self._by_spelling.get(spelling) == {name}:
+            family = _family_of(spelling)
+            for spellings in (self._spellings, self._families[family]):
+                del spellings[bisect_left(spellings, spelling)]
+            if not self._families[family]:
+                del self._families[family]
+        discard(self._by_spelling, spelling, name)
         for word in words_of(name):
             discard(self._by_word, word, name)
-        self._spellings = self._last_shortlist = None
 
     def respelt(self, asked: str, among: Filter = _everything) -> list[str]:
         """The names that are the same but for case and separators."""
@@ -79,27 +90,29 @@ class NameIndex:
         def in_use(word: str) -> bool:
             return any(map(among, self._by_word.get(word, ())))
 
-        close = self._shortlist(asked)
+        close = self._shortlist(asked, self._families.get(_family_of(spelling_of(asked)), []))
         return [name for name in close if _similar(asked, name, in_use) and among(name)]
 
     def nearest(self, name: str, among: Filter = _everything) -> list[str]:
         """For "did you mean", best first."""
-        return list(islice(filter(among, self._shortlist(name)), MAX_SUGGESTIONS))
+        close = self._shortlist(name, self._spellings)
+        return list(islice(filter(among, close), MAX_SUGGESTIONS))
 
-    def _shortlist(self, asked: str) -> Iterator[str]:
-        if self._spellings is None:
-            self._spellings = sorted(self._by_spelling)
-        if self._last_shortlist is None or self._last_shortlist[0] != asked:
-            found = process.extract(
-                spelling_of(asked),
-                self._spellings,
-                scorer=fuzz.ratio,
-                score_cutoff=MIN_CLOSENESS,
-                limit=SHORTLIST,
-            )
-            self._last_shortlist = (asked, [spelling for spelling, _, _ in found])
-        for spelling in self._last_shortlist[1]:
+    def _shortlist(self, asked: str, spellings: list[str]) -> Iterator[str]:
+        found = process.extract(
+            spelling_of(asked),
+            spellings,
+            scorer=fuzz.ratio,
+            score_cutoff=MIN_CLOSENESS,
+            limit=SHORTLIST,
+        )
+        for spelling, _, _ in found:
             yield from sorted(self._by_spelling[spelling])
+
+
+def _family_of(spelling: str) -> str:
+    """The first letter and the digits."""
+    return spelling[:1] + "".join(filter(str.isdecimal, spelling))
 
 
 def discard(index: dict[str, set[str]], key: str, name: str) -> None:

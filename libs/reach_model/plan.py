@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from agentreach.v1 import common_pb2, router_pb2
 from reach_model.conditions import compile_condition
@@ -12,7 +12,7 @@ from reach_model.schemas import Schema, compile_schema
 from reach_model.skills import scope_of
 from reach_model.versions import UNVERSIONED, parse_version
 
-AnyRule = TypeVar("AnyRule", Route, Policy)
+_POLICY_ORDER = ("deny", "require_approval", "allow")
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,9 +136,6 @@ class Plan:
         return sorted(offers, key=lambda offer: parse_version(offer.version), reverse=True)
 
 
-_POLICY_ORDER = ("deny", "require_approval", "allow")
-
-
 def in_deciding_order(routes: Iterable[Route]) -> list[Route]:
     """Highest priority first. A tie goes to deny, and then to the more particular route."""
     return sorted(
@@ -158,6 +155,6 @@ def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
     return all(labels.get(key) == value for key, value in wanted.items())
 
 
-def _variables(rules: Iterable[AnyRule]) -> set[str]:
+def _variables(rules: Iterable[Route | Policy]) -> set[str]:
     conditions = (compile_condition(rule.condition) for rule in rules if rule.condition)
     return {name for condition in conditions for name in condition.variables}

@@ -26,7 +26,14 @@ class Trace:
         return response
 
     def allowed(
-        self, *, rule: str, policy: str, approval_policy: str, confirmation: bool, usable: set[str]
+        self,
+        *,
+        rule: str,
+        policy: str,
+        version: str,
+        approval_policy: str,
+        confirmation: bool,
+        usable: set[str],
     ) -> router_pb2.PreviewResponse:
         plan = self._plan
         finds = f"route {rule!r}" if any(each.name == rule for each in plan.routes) else rule
@@ -37,6 +44,12 @@ class Trace:
             f"{self._caller!r} may call {plan.skill!r}: {finds} lets it find the skill, "
             f"and {runs or f'{policy} lets it run'}"
         )
+        for route in (each for each in plan.routes if each.name == rule and each.versions):
+            total = sum(route.versions.values())
+            shares = (f"{100 * n / total:.3g}% to {to}" for to, n in route.versions.items())
+            sentence += f"; the route sends {', '.join(shares)}"
+            if route.sticky:
+                sentence += f", and keeps this caller on {version}"
         if approval_policy:
             sentence += f"; policy {approval_policy!r} needs an approver first"
         if confirmation:

@@ -100,15 +100,15 @@ def _secret_fields(part: Any, root: Any) -> Iterator[str]:
     """The names of secret properties, at any depth."""
     if isinstance(part, dict):
         if isinstance(properties := part.get("properties"), dict):
-            yield from (name for name, each in properties.items() if _is_secret(each, root, set()))
+            yield from (name for name, each in properties.items() if _is_secret(each, root))
         part = list(part.values())
     if isinstance(part, list):
         for each in part:
             yield from _secret_fields(each, root)
 
 
-def _is_secret(field: Any, root: Any, followed: set[str]) -> bool:
-    pending = [field]
+def _is_secret(field: Any, root: Any) -> bool:
+    pending, followed = [field], set()
     for part in pending:
         if isinstance(part, list):
             pending += part

@@ -3,16 +3,15 @@
 import re
 from functools import lru_cache
 
-import Stemmer
 from rapidfuzz.distance import OSA, Levenshtein
 
 # Shorter words have too many real neighbours: chat and chart, book and booking.
 MIN_LETTERS_TO_SWAP_OR_DOUBLE = 5
 MIN_LETTERS_TO_DROP_OR_MISS = 6
-MIN_LETTERS_FOR_ANY_SLIP = 8
+MIN_LETTERS_FOR_A_STRAY_KEY = 7
+MIN_LETTERS_FOR_A_WRONG_VOWEL = 8
 MIN_LETTERS_TO_DERIVE = 8
 
-_stem = Stemmer.Stemmer("english").stemWord
 _VOWELS = frozenset("aeiouy")
 _NOT_PLURALS = frozenset({"news", "goods", "means", "windows"})
 _PLURALS = (
@@ -26,7 +25,7 @@ _SPELLINGS = [
         (r"(?<=\w{3})ly(s[ie]s|tics?|tical|[sz]e)$", "lyze"),
         (r"(?<=\w{4})is(?=(e|es|ed|er|ers|ing|ation|ations)$)", "iz"),
         (r"(?<=\w{3})our(?=(s|ed|ite|ites|al)?$)", "or"),
-        (r"(?<=\w{3})ly[s](?=(ed|er|ers|ing)$)", "lyz"),
+        (r"(?<=\w{3})lys(?=(ed|er|ers|ing)$)", "lyz"),
         (r"(?<=\w{2}[tb])re(?=s?$)", "er"),
         (r"(?<=\w{3})ogue(?=s?$)", "og"),
         (r"(?<=\w{3})ence(?=s?$)", "ense"),
@@ -41,6 +40,8 @@ _KEYS = {
 
 def same_word(a: str, b: str) -> bool:
     """Plurals, British and American spellings, and a verb and the name of its action."""
+    if a[:1] != b[:1] or not (a + b).isalpha():
+        return False
     forms_a, forms_b = _forms(a), _forms(b)
     return not forms_a.isdisjoint(forms_b) or any(
         _derived(x, y) or _derived(y, x) for x in forms_a for y in forms_b
@@ -58,17 +59,25 @@ def is_typo(typed: str, meant: str) -> bool:
     if len(edits) == 2:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
     [(slip, _, at)] = edits
-    if slip == "insert" and typed[at] in typed[at - 1] + typed[at + 1 : at + 2]:
+    around = typed[at - 1] + typed[at + 1 : at + 2]
+    if slip == "insert" and typed[at] in around:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
-    # Another last letter is mostly another word: employee and employer, manage and manager.
-    if slip != "delete" and at == len(typed) - 1 and typed[at] in "dre":
+    longer = max(typed, meant, key=len)
+    if at == len(longer) - 1 and _is_ending(longer):
         return False
-    if slip == "delete":
-        derived = at == len(typed) and typed[-1] == "e" and meant[-1] in "dr"
-        return not derived and len(meant) >= MIN_LETTERS_TO_DROP_OR_MISS
-    if slip == "replace" and _neighbours(typed[at], meant[at]):
+    if {typed[-3:], meant[-3:]} == {"ify", "ity"}:
+        return False
+    if slip == "insert":
+        stray = any(_neighbours(typed[at], letter) for letter in around)
+        return stray and len(meant) >= MIN_LETTERS_FOR_A_STRAY_KEY
+    if slip == "delete" or _neighbours(typed[at], meant[at]):
         return len(meant) >= MIN_LETTERS_TO_DROP_OR_MISS
-    return len(meant) >= MIN_LETTERS_FOR_ANY_SLIP
+    return {typed[at], meant[at]} <= _VOWELS and len(meant) >= MIN_LETTERS_FOR_A_WRONG_VOWEL
+
+
+def _is_ending(word: str) -> bool:
+    """Its last letter makes it another word: employer, employee, staged, directory."""
+    return word.endswith(("er", "ee", "ed", "es", "ry"))
 
 
 @lru_cache(maxsize=16384)
@@ -87,12 +96,13 @@ def _forms(word: str) -> frozenset[str]:
 
 
 def _derived(verb: str, noun: str) -> bool:
-    if len(verb) >= len(noun) or verb.endswith(("ed", "er", "or", "al", "ic", "ive", "ing", "s")):
+    base = verb.removesuffix("e")
+    if verb.endswith(("ate", "ize")) and noun in (base + "ion", base + "ation"):
+        return True
+    # A noun's own derivative is another thing: document and documentation.
+    if len(verb) < MIN_LETTERS_TO_DERIVE or verb.endswith(("ment", "ion")):
         return False
-    if verb.endswith(("ate", "ize")) and noun.endswith("ation"):
-        return noun in (verb[:-1] + "ion", verb[:-1] + "ation")
-    long_enough = len(verb) >= MIN_LETTERS_TO_DERIVE
-    return long_enough and noun.endswith(("ion", "ing", "ment")) and _stem(verb) == _stem(noun)
+    return noun in (base + "ion", base + "ation", base + "ing", verb + "ment")
 
 
 def _neighbours(a: str, b: str) -> bool:

@@ -21,6 +21,13 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _MERGE = "<<"
+_HINTS = (
+    (r"^ *\t", "indent with spaces, not tabs"),
+    (r"^```", "remove the Markdown fence"),
+    (r"^ *\w+(:[^\S \t\r\n]|\uff1a)", "follow each key with a plain colon and a plain space"),
+    (r"(: |- |\[)\*", "put quotes around a pattern that begins with *"),
+    (r"^ *\w+: [^'\"].*: ", "put quotes around a value that holds a colon"),
+)
 
 
 class LineError(Exception):
@@ -52,13 +59,10 @@ def read_yaml(text: str) -> list[Node]:
     except yaml.MarkedYAMLError as error:
         line = min(error.problem_mark.line, text.rstrip().count("\n")) if error.problem_mark else 0
         cause = f"malformed YAML: {error.problem}"
-        if error.context and error.context_mark:
+        if error.context and error.context_mark and error.context_mark.line != line:
             cause += f" {error.context} from line {error.context_mark.line + 1}"
-        written = text.split("\n")[line]
-        if "\t" in written:
-            cause += "; indent with spaces, not tabs"
-        elif "*" in written and "alias" in cause:
-            cause += "; put quotes around a pattern that begins with *"
+        nearby = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        cause += next((f"; {hint}" for sign, hint in _HINTS if re.search(sign, nearby, re.M)), "")
         raise LineError(line + 1, cause) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n")

@@ -94,7 +94,9 @@ class Planner:
         if name not in self._visible:
             supply = self._catalogue.supplies.get(name)
             rules = self._catalogue.rules.matching(self._caller.subject, name)
-            routes = in_deciding_order(each.rule for each in rules if isinstance(each.rule, Route))
+            routes = [each.rule for each in rules if isinstance(each.rule, Route)]
+            if len(routes) > 1:
+                routes = in_deciding_order(routes)
             self._visible[name] = tuple(
                 index
                 for index, skill in enumerate(supply.declarations if supply else ())

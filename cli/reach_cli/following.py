@@ -10,7 +10,7 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import through_outages
 from reach_cli.connection import Mesh
-from reach_cli.output import json_text, print_json, status
+from reach_cli.output import json_text, print_json
 from reach_cli.terminal import Part, Styled, is_terminal, note, printable, render
 from reach_model.plain import embedded, plain
 
@@ -90,7 +90,7 @@ class EventDisplay:
 
     def _state(self, changed: executor_pb2.StateChanged) -> None:
         if changed.detail or changed.approvals:
-            self._line(status(plain(changed)["state"]), changed.detail)
+            self._line(Styled(f"{plain(changed)['state']}:", "yellow"), changed.detail)
         for approval in changed.approvals:
             self._line(f"{approval.skill} waits for `reach approve {approval.task_id}`")
 

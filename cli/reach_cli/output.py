@@ -1,7 +1,7 @@
 """Prints data: JSON for programs, tables for people."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 import msgspec
@@ -46,6 +46,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None
             for (text, style), width in zip(first, widths, strict=False)
         )
         say(*padded, last)
+
+
+def print_facts(facts: Mapping[str, Part]) -> None:
+    """Leaves out the empty ones."""
+    print_table((), ((Styled(name, "dim"), fact) for name, fact in facts.items() if fact))
 
 
 def brief(text: str, width: int = 60) -> str:

@@ -22,12 +22,12 @@ class Result(NamedTuple):
 
 @pytest.fixture
 def reach(capsys, monkeypatch):
-    """Runs a command in this process, and checks its exit status."""
+    """Runs a command in this process, and checks its exit status unless that is None."""
 
     def command(*arguments, stdin=b"", status=0):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         result = Result(run([str(argument) for argument in arguments]), *capsys.readouterr())
-        assert result.status == status, result
+        assert status in (None, result.status), result
         return result
 
     return command

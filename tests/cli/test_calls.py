@@ -34,12 +34,14 @@ def test_numbers_and_text_come_back_unchanged_from_every_source(reach, provider,
 def test_a_refused_call_is_explained_and_then_allowed_by_a_route(reach, provider, unique):
     caller, skill = unique("caller"), f"{provider}.echo"
     assert "UNKNOWN_SKILL" in reach("call", skill, "--as", caller, status=1).err
-    assert reach("preview", skill, "--as", caller, "--json").json["reason"] == "ROUTE_DENIED"
+    truth = reach("preview", skill, "--as", caller, "--json").json
+    assert (truth["reason"], truth["skill"], truth["candidates"]) == ("UNKNOWN_SKILL", skill, [])
+    assert [agent["agent_id"] for agent in truth["left_out"]] == [provider]
     assert skill not in reach("get", "skills", "--as", caller).out
 
     allow(reach, caller, skill, "context.level > 2")
     refused = reach("preview", skill, "--as", caller, "--context", "level:=1").out
-    assert refused.startswith("refused")
+    assert refused.split()[:2] == ["decision", "refused"]
     assert f"route/{caller}" in refused
     allowed = reach("preview", skill, "--as", caller, "--context", "level:=3", "--json").json
     assert (allowed["allowed"], allowed["rule"], allowed["match"]) == (True, caller, "exact")

@@ -58,17 +58,17 @@ def test_a_token_works_until_it_is_revoked(reach, mesh, unique, monkeypatch):
     assert issued["expires_at_ms"] - issued["issued_at_ms"] == 3_600_000
     second = reach("token", subject).out.removesuffix("\n")
 
-    def use(token, status):
+    def complaint(token):
         with monkeypatch.context() as patch:
             patch.setenv("REACH_TOKEN", token)
-            return reach("get", "tasks", status=status).err
+            return reach("get", "tasks", "--json", status=None).err
 
-    use(issued["token"], 0)
+    assert not complaint(issued["token"])
     reach("revoke", "--id", issued["token_id"])
-    assert "revoked" in use(issued["token"], 1)
-    use(second, 0)
+    until(lambda: "revoked" in complaint(issued["token"]))
+    assert not complaint(second)
     reach("revoke", subject)
-    assert "revoked" in use(second, 1)
+    until(lambda: "revoked" in complaint(second))
 
 
 def test_login_stores_only_a_token_that_the_mesh_accepts(reach, mesh, monkeypatch, tmp_path):

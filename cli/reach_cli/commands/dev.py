@@ -18,7 +18,7 @@ from reach_cli.local.mesh import PORT_COUNT, LocalMesh
 from reach_cli.local.ports import first_in_use, free_block
 from reach_cli.local.process import STOP_TIMEOUT_S
 from reach_cli.local.signals import interrupt_on_stop_signals
-from reach_cli.output import print_table
+from reach_cli.output import print_facts, print_table
 from reach_cli.terminal import Styled, note, say
 
 DEFAULT_PORT = 7700
@@ -124,8 +124,7 @@ def _exports(mesh: LocalMesh) -> str:
 
 def _welcome(mesh: LocalMesh, env_file: Path) -> None:
     say(Styled("Agent-Reach is ready.", "green"))
-    places = {"gRPC": mesh.address, "HTTP": mesh.http_url, "data": str(mesh.directory)}
-    print_table((), ((Styled(f"  {name}", "dim"), place) for name, place in places.items()))
+    print_facts({"  gRPC": mesh.address, "  HTTP": mesh.http_url, "  data": str(mesh.directory)})
     source = f"source {shlex.quote(str(env_file))}"
     steps = {
         "python my_agent.py": "an agent that calls connect() finds this mesh",

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 import yaml
-from reach_model.files import load_documents, parse_documents
 
 from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.wire import jsontext
@@ -14,6 +13,7 @@ from reach_cli import options
 from reach_cli.connection import connect
 from reach_cli.output import print_json, status
 from reach_cli.terminal import Styled, note, say
+from reach_model.files import load_documents, parse_documents
 from reach_model.plain import plain
 
 _DIFF_STYLES = {"+": "green", "-": "red"}

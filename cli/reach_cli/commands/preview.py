@@ -7,8 +7,8 @@ import typer
 from agentreach.v1 import router_pb2
 from reach_cli import options
 from reach_cli.connection import connect
-from reach_cli.output import print_json, print_table, status
-from reach_cli.terminal import Styled, say
+from reach_cli.output import print_facts, print_json, print_table, status
+from reach_cli.terminal import say
 from reach_model.plain import plain, plain_preview
 
 
@@ -43,37 +43,30 @@ async def preview(
 
 
 def _explain(answer: router_pb2.PreviewResponse) -> None:
-    say(status("allowed" if answer.allowed else "refused"), answer.explanation)
-    facts = {
-        "skill": answer.skill and f"{answer.skill} ({plain(answer)['match']} match)",
-        "decided by": answer.rule,
-        "approval": "a person must approve the call first" if answer.needs_approval else "",
-        "fails with": answer.refusal.reason,
-        "because": "" if answer.refusal.message in answer.explanation else answer.refusal.message,
-    }
-    print_table((), ((Styled(f"  {name}", "dim"), fact) for name, fact in facts.items() if fact))
+    print_facts(
+        {
+            "decision": status("allowed" if answer.allowed else "refused"),
+            "why": answer.explanation,
+            "skill": answer.skill and f"{answer.skill} ({plain(answer)['match']} match)",
+            "decided by": answer.rule,
+            "caller gets": answer.refusal.reason,
+        }
+    )
     if answer.rules:
-        print_table(
-            ("  RULE", "EFFECT", "APPLIES", "WHY"),
-            (
-                (
-                    f"  {rule.kind}/{rule.name}",
-                    rule.effect,
-                    "yes" if rule.applied else "no",
-                    rule.why,
-                )
-                for rule in answer.rules
-            ),
-        )
+        say()
+        print_table(("RULE", "EFFECT", "APPLIES", "WHY"), map(_rule_row, answer.rules))
     if answer.candidates:
-        print_table(
-            ("  AGENT", "VERSION", "CANDIDATE"),
-            (
-                (
-                    f"  {agent.agent_id}",
-                    agent.version,
-                    f"no: {agent.left_out_because}" if agent.left_out_because else "yes",
-                )
-                for agent in answer.candidates
-            ),
-        )
+        say()
+        rows = (_agent_row(agent, answer.explanation) for agent in answer.candidates)
+        print_table(("AGENT", "VERSION", "CANDIDATE"), rows)
+
+
+def _rule_row(rule: router_pb2.RuleVerdict) -> tuple[str, ...]:
+    return f"{rule.kind}/{rule.name}", rule.effect, "yes" if rule.applied else "no", rule.why
+
+
+def _agent_row(agent: router_pb2.CandidateVerdict, explanation: str) -> tuple[str, ...]:
+    if not agent.left_out_because:
+        return agent.agent_id, agent.version, "yes"
+    why = "see above" if agent.left_out_because in explanation else agent.left_out_because
+    return agent.agent_id, agent.version, f"no: {why}"

@@ -8,8 +8,8 @@ from agentreach.v1 import executor_pb2
 from reach_cli import options
 from reach_cli.connection import connect
 from reach_cli.following import follow_to_output
-from reach_cli.output import elapsed, json_text, local_time, print_json, print_table, status
-from reach_cli.terminal import Part, Styled
+from reach_cli.output import elapsed, json_text, local_time, print_facts, print_json, status
+from reach_cli.terminal import Part
 from reach_model.plain import embedded, plain
 
 PayloadHash = Annotated[
@@ -83,4 +83,4 @@ def _show(task: executor_pb2.Task, as_json: bool) -> None:
         "outcome": "unknown: it may have taken effect" if task.outcome_unknown else "",
         "output": task.output_json and json_text(embedded(task.output_json)),
     }
-    print_table((), ((Styled(name, "dim"), fact) for name, fact in facts.items() if fact))
+    print_facts(facts)

@@ -148,4 +148,4 @@ def _reach(*arguments: str, expect: int = 0) -> None:
 def _signal(analyst: Analyst, number: signal.Signals) -> None:
     analyst.process.send_signal(number)
     pid = str(analyst.process.pid)
-    _prompt("kill", f"-{number.name}", pid, comment=f"# {analyst.agent_id}")
+    _prompt("kill", number.name.replace("SIG", "-"), pid, comment=f"# {analyst.agent_id}")

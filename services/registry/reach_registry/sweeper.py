@@ -1,0 +1,45 @@
+"""Deletes what is no longer needed. Every replica may; the guards make that safe."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+from agentreach.v1.common_pb2 import Agent
+from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import now_ms
+from reach_registry import keys
+from reach_registry.catalog import Catalog
+from reach_registry.grants import needed_until_ms
+from reach_registry.mirror import Mirror
+from reach_registry.store import Write
+
+SWEEP_INTERVAL_S = 30.0
+KNOWN_OFFLINE_MS = 7 * 24 * 3600 * 1000
+# Another replica's clock may be behind ours.
+CLOCK_SKEW_MS = 10 * 60 * 1000
+
+
+async def keep_sweeping(mirror: Mirror, catalog: Catalog) -> NoReturn:
+    while True:
+        await asyncio.sleep(SWEEP_INTERVAL_S)
+        with suppress(ReachError):
+            await sweep(mirror, catalog, now_ms())
+
+
+async def sweep(mirror: Mirror, catalog: Catalog, now: int) -> None:
+    garbage = [*mirror.blobs.garbage(now), *((key, [key]) for key in _outdated(catalog, now))]
+    for guard, revision, doomed in [(key, mirror.revision_of(key), d) for key, d in garbage]:
+        await mirror.store.commit({guard: revision}, Write(dict.fromkeys(doomed)))
+
+
+def _outdated(catalog: Catalog, now: int) -> Iterator[str]:
+    for key, departure in catalog.departed.items():
+        if now > departure.registered_at_ms + KNOWN_OFFLINE_MS:
+            yield key
+    now -= CLOCK_SKEW_MS
+    for name, item in catalog.forgotten.items():
+        if now > Agent.FromString(item.value).registered_at_ms + KNOWN_OFFLINE_MS:
+            yield keys.FORGOTTEN + name
+    yield from (key for key, entry in catalog.revocations.items() if now > needed_until_ms(entry))
+    yield from (key for key, held in catalog.subjects.items() if now > held.expires_at_ms)

@@ -55,17 +55,18 @@ def is_typo(typed: str, meant: str) -> bool:
         return False
     if OSA.distance(typed, meant, score_cutoff=1) != 1:
         return False
-    edits = Levenshtein.editops(meant, typed).as_list()
+    edits = list(Levenshtein.editops(meant, typed))
     if len(edits) == 2:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
-    [(slip, _, at)] = edits
+    slip, at = edits[0].tag, edits[0].dest_pos
     around = typed[at - 1] + typed[at + 1 : at + 2]
     if slip == "insert" and typed[at] in around:
         return len(meant) >= MIN_LETTERS_TO_SWAP_OR_DOUBLE
     longer = max(typed, meant, key=len)
     if at == len(longer) - 1 and _is_ending(longer):
         return False
-    if {typed[-3:], meant[-3:]} == {"ify", "ity"}:
+    # Other endings make other words: identify and identity, stats and status.
+    if {typed[-3:], meant[-3:]} == {"ify", "ity"} or meant == typed.removesuffix("s") + "us":
         return False
     if slip == "insert":
         stray = any(_neighbours(typed[at], letter) for letter in around)

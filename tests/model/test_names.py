@@ -46,6 +46,7 @@ def test_word_forms_and_one_typo_are_similar(asked, name):
         ("get_booking", "get_book"),
         ("list_director", "list_directory"),
         ("show_chat", "show_chart"),
+        ("get_stats", "get_status"),
         ("get_new", "get_news"),
         ("get_identity", "get_identify"),
         ("report_2024", "report_2025"),

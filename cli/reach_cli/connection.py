@@ -23,6 +23,7 @@ Response = TypeVar("Response")
 RPC_TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 10.0
 ACTING_LIFETIME_S = 300
+MAX_PAGE_SIZE = 1000
 
 
 class Mesh:
@@ -52,6 +53,8 @@ class Mesh:
     async def collect(self, method: Any, request: Any, field: str, limit: int = 0) -> list[Any]:
         """The `field` of page after page, up to `limit` items if that is set."""
         items: list[Any] = []
+        if limit:
+            request.page_size = min(limit, MAX_PAGE_SIZE)
         while True:
             page = await self.ask(method, request)
             items += getattr(page, field)

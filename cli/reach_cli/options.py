@@ -45,6 +45,8 @@ def invalid(message: str) -> ReachError:
 def read_text(path: str) -> str:
     """A file, or stdin for `-`."""
     name = "stdin" if path == "-" else path
+    if path == "-" and sys.stdin is None:
+        raise invalid("stdin is closed")
     with sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb") as file:
         content = file.read(MAX_PAYLOAD_BYTES + 1)
     if len(content) > MAX_PAYLOAD_BYTES:

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,14 +40,22 @@ def watch_demo(command, tmp_path, cwd):
         r"refusal +refused +report-agent +sales.forecast",
         r"attempt +lost +report-agent +sales.simulate +(?P=victim)",
         r"call +succeeded +report-agent +sales.simulate +(?P=successor)",
+        r"intact: \d+ records",
     ]
     assert re.search(".*".join(story), demo.output, re.DOTALL), demo.output
     return demo
 
 
-@pytest.mark.parametrize(("variables", "store"), [([], "embedded store"), (["ETCD=1"], "etcd at")])
-def test_make_demo_tells_the_story_and_leaves_nothing(tmp_path, etcd, variables, store):
-    assert store in watch_demo(["make", "demo", *variables], tmp_path, ROOT).output
+def test_make_demo_tells_the_story_on_either_store_and_leaves_nothing(tmp_path_factory, etcd):
+    def make(folder, variables):
+        return watch_demo(["make", "demo", *variables], folder, ROOT).output
+
+    folders = [tmp_path_factory.mktemp("demo") for _ in range(2)]
+    # Side by side, because a demo mostly waits.
+    with ThreadPoolExecutor() as pool:
+        embedded, real = pool.map(make, folders, ([], ["ETCD=1"]))
+    assert "on the embedded store" in embedded
+    assert "on etcd at" in real
 
 
 def built_wheel(tmp_path):
@@ -66,13 +75,18 @@ def git_url(tmp_path):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path, source):
-    venv = tmp_path / "venv"
-    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, venv], check=True)
-    install = [UV, "pip", "install", "--quiet", "--python", venv, source(tmp_path)]
-    subprocess.run(install, check=True, cwd=tmp_path)
-    watch_demo([venv / "bin" / "reach", "demo"], tmp_path, tmp_path)
+def test_an_installed_package_runs_the_demo_outside_the_checkout(tmp_path_factory):
+    def install_and_run(folder, source):
+        venv = folder / "venv"
+        subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, venv], check=True)
+        install = [UV, "pip", "install", "--quiet", "--python", venv, source(folder)]
+        subprocess.run(install, check=True, cwd=folder)
+        watch_demo([venv / "bin" / "reach", "demo"], folder, folder)
+
+    sources = (built_wheel, git_url)
+    folders = [tmp_path_factory.mktemp(source.__name__) for source in sources]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(install_and_run, folders, sources))
 
 
 def test_ctrl_c_ends_the_demo_and_leaves_nothing(tmp_path):

@@ -1,5 +1,7 @@
 """Documents, tokens and drains, against a real mesh."""
 
+import json
+
 import pytest
 
 from tests.support.waiting import until
@@ -48,6 +50,13 @@ def test_one_bad_document_stores_none_and_is_located(reach, unique, tmp_path, la
     assert "b.yaml:4" in error
     assert cause in error
     assert name not in routes(reach)
+
+
+def test_json_on_stdin_is_read_as_from_a_file(reach):
+    route = {"name": "piped", "target_skill": "x", "description": "🚀"}
+    piped = json.dumps({"route": route}, indent="\t").encode("utf-8-sig")
+    [change] = reach("apply", "-f", "-", "--dry-run", "--json", stdin=piped).json
+    assert change["after"] == route
 
 
 def test_a_token_works_until_it_is_revoked(reach, mesh, unique, monkeypatch):

@@ -11,7 +11,17 @@ from reach_cli.output import brief, elapsed, local_time, print_json, print_table
 from reach_cli.terminal import Part, note
 from reach_model.plain import plain
 
-MAX_PAGE = 1000
+KINDS = (
+    "call",
+    "refusal",
+    "attempt",
+    "late_result",
+    "approval",
+    "registration",
+    "document",
+    "token",
+    "drain",
+)
 Moment = Annotated[
     str | None, typer.Option(metavar="WHEN", help="An age such as 15m, or an ISO 8601 time.")
 ]
@@ -22,7 +32,7 @@ async def list_records(
     task: Annotated[str, typer.Option(metavar="ID")] = "",
     agent: Annotated[str, typer.Option(metavar="ID", help="As the caller or the provider.")] = "",
     skill: Annotated[str, typer.Option(metavar="NAME")] = "",
-    kind: Annotated[str, typer.Option(help="Such as call, refusal, attempt or document.")] = "",
+    kind: Annotated[str, typer.Option(help=f"{', '.join(KINDS)}.")] = "",
     since: Moment = None,
     until: Moment = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="The newest N records.")] = 100,
@@ -37,7 +47,6 @@ async def list_records(
         kind=kind,
         since_at_ms=options.moment_ms(since, "--since"),
         until_at_ms=options.moment_ms(until, "--until"),
-        page_size=min(limit + 1, MAX_PAGE),
     )
     async with connect() as mesh:
         newest = await mesh.collect(mesh.audit.Query, request, "records", limit + 1)
@@ -48,7 +57,8 @@ async def list_records(
         headings = ("TIME", "KIND", "OUTCOME", "CALLER", "SKILL", "AGENT", "DETAIL")
         print_table(headings, map(_row, records))
     else:
-        note("no records")
+        unknown_kind = kind and kind not in KINDS
+        note("no records" + (f"; the usual kinds are {', '.join(KINDS)}" if unknown_kind else ""))
     if len(newest) > limit:
         note(f"these are the newest {limit}; raise --limit for more")
 

@@ -11,7 +11,7 @@ from agentreach.wire.retry import through_outages
 from reach_cli import options
 from reach_cli.connection import Mesh, connect
 from reach_cli.following import follow_to_output
-from reach_cli.output import print_json, status
+from reach_cli.output import json_text, print_json, status
 from reach_cli.terminal import Styled, note, say
 from reach_model.plain import plain
 
@@ -62,8 +62,8 @@ async def call(
             elif no_wait:
                 say(task.task_id)
             else:
-                if not as_json:
-                    note(Styled(f"task {task.task_id}", "dim"))
+                ids = {"task_id": task.task_id, "trace_id": task.trace_id}
+                note(json_text(ids) if as_json else Styled(f"task {task.task_id}", "dim"))
                 # Under our own token, since the task may outlast the one made for --as.
                 await follow_to_output(mesh, task.task_id, as_json)
         except asyncio.CancelledError:

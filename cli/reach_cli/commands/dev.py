@@ -151,4 +151,4 @@ def _keep_alive(mesh: LocalMesh) -> NoReturn:
                 not_before[process] = time.monotonic() + RESTART_INTERVAL_S
                 why = process.failure()
                 process.start()
-                note(Styled("restarting", "yellow"), why.message)
+                note(Styled(f"restarting the {process.service}:", "yellow"), why.message)

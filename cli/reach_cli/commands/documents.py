@@ -1,6 +1,7 @@
 """`reach apply` and `reach delete`."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from reach_cli.terminal import Styled, note, say
 from reach_model.files import load_documents, parse_documents
 from reach_model.plain import plain
 
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
 _DIFF_STYLES = {"+": "green", "-": "red"}
 
 
@@ -62,7 +64,9 @@ async def delete(
 
 def _read(path: str) -> list[common_pb2.Document]:
     if path == "-":
-        return parse_documents(options.read_text(path), "stdin")
+        text = options.read_text(path)
+        # The name picks the format, and YAML cannot read every JSON text.
+        return parse_documents(text, "stdin.json" if _JSON_START.match(text) else "stdin")
     if not path:
         # Path("") is the current folder, which an unset shell variable should not apply.
         raise options.invalid("-f needs a file, a folder or -")

@@ -8,7 +8,7 @@ from agentreach.v1 import registry_pb2
 from reach_cli import options
 from reach_cli.connection import connect
 from reach_cli.output import print_json
-from reach_cli.terminal import note, say
+from reach_cli.terminal import say
 
 
 async def drain(
@@ -19,13 +19,7 @@ async def drain(
     """Its running tasks go on. It stays out, even across restarts, until --undo."""
     async with connect() as mesh:
         await mesh.ask(mesh.registry.Drain, registry_pb2.DrainRequest(agent_id=agent, undo=undo))
-        listed = await mesh.collect(
-            mesh.registry.ListAgents, registry_pb2.ListAgentsRequest(), "agents"
-        )
-    online = any(process.agent_id == agent for process in listed)
     if as_json:
-        print_json({"agent_id": agent, "drained": not undo, "online": online})
-        return
-    say(agent, "is back in rotation" if undo else "is drained: it gets no new tasks")
-    if not online:
-        note(f"no agent named {agent!r} is online; this takes effect when one registers")
+        print_json({"agent_id": agent, "drained": not undo})
+    else:
+        say(agent, "is back in rotation" if undo else "is drained: it gets no new tasks")

@@ -16,7 +16,6 @@ from reach_model.plain import plain
 Item = dict[str, Any]
 Columns = Mapping[str, Callable[[Item], Part]]
 
-MAX_PAGE = 1000
 # The kind of document behind each word; "" is every kind.
 DOCUMENTS = {
     "routes": "route",
@@ -110,9 +109,7 @@ async def get(
         raise options.invalid(f"cannot list {what!r}; choose from {', '.join(COLUMNS)}")
     if what != "tasks" and (skill or caller or state):
         raise options.invalid("--skill, --caller and --state apply to tasks only")
-    tasks = executor_pb2.ListTasksRequest(
-        skill=skill, caller=caller, state=_state(state), page_size=min(limit, MAX_PAGE)
-    )
+    tasks = executor_pb2.ListTasksRequest(skill=skill, caller=caller, state=_state(state))
     async with connect() as own:
         mesh = await own.acting_as(acting_as)
         if what == "tasks":

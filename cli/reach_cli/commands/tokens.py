@@ -73,7 +73,7 @@ def login(
     as_json: options.AsJson = False,
 ) -> None:
     """The token is asked for, or read from stdin, and is stored only if the mesh accepts it."""
-    if sys.stdin.isatty():
+    if sys.stdin and sys.stdin.isatty():
         secret = typer.prompt("Token", hide_input=True, err=True).strip()
     else:
         secret = options.read_text("-").strip()

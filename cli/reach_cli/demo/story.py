@@ -66,6 +66,7 @@ class Story:
         self._scene("It is all on record", "The three calls above were made in one trace.")
         asyncio.run(self._wait_for_audit())
         _reach("audit", "list", "--trace", self._trace_id)
+        _reach("audit", "verify")
 
     def _scene(self, title: str, aside: str = "") -> None:
         if is_terminal(sys.stdout):

@@ -63,9 +63,12 @@ class ServiceProcess:
         """Why it has ended, or is not ready."""
         if event := self.logged("fatal") or (self.alive and self.logged("store_lost")):
             reason = event.get("reason", "STORE_UNAVAILABLE")
-            return ReachError(reason, f"the {self.service}: {event['message']}")
+            return ReachError(reason, f"the {self.service} service: {event['message']}")
         what = "is not ready" if self.alive else "has ended"
-        return ReachError("UNAVAILABLE", f"the {self.service} {what}; see {self.log}")
+        last_line = self.log.read_bytes()[self._log_offset :].rstrip().rpartition(b"\n")[2]
+        if last_line and not last_line.startswith(b"{"):  # It crashed before it could log.
+            what += f" ({last_line.decode(errors='replace')})"
+        return ReachError("UNAVAILABLE", f"the {self.service} service {what}; see {self.log}")
 
     def events(self) -> Iterator[dict[str, Any]]:
         """What it has logged since it last started."""

@@ -18,7 +18,7 @@ REPORT_OVERHEAD_BYTES = 256
 # Unacknowledged reports of one attempt: a handler waits at the first, and fails at the second.
 BACKLOG_BYTES = 4 * MIB
 MAX_BACKLOG_BYTES = 64 * MIB
-MAX_ERROR_DETAILS = 32
+MAX_ERROR_DETAILS = 16
 
 Key = tuple[str, int]
 AttachStream = Stream[Report | AttachRequest]

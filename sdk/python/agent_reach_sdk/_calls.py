@@ -31,7 +31,8 @@ class Calls:
 
     def ask_at(self, executor: str, command: Command, size: int) -> asyncio.Future[Reply]:
         """Prefers that executor, which saves it a hop."""
-        if executor == self._own.executor or executor not in self.link.executors:
+        listed = self.link.executors
+        if executor == self._own.executor or executor not in listed or len(listed) == 1:
             return self.ask(command, size)
         if executor not in self._nested:
             self._retire_unlisted()

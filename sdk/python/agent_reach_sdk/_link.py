@@ -67,6 +67,7 @@ class Link:
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._token = self._given_token = ""
         self._renew_at = math.inf
+        self._token_doubted = False
         self._failed_at: dict[str, float] = {}
         self._refused_directly: dict[str, str] = {}  # address to the token that it refused
         self._alert_until = 0.0
@@ -133,6 +134,10 @@ class Link:
 
     async def way(self, executor: str) -> Way:
         """Straight to the executor if it can be reached, else through the registry's relay."""
+        if self._token_doubted:
+            self._token_doubted = False
+            with suppress(ReachError):
+                await self._refresh_token()
         if self._may_dial(executor) and await _connects(channel := self._channel(executor)):
             return Way(executor, channel, bearer(self._token), self._token, direct=True)
         if executor not in self.executors:
@@ -150,13 +155,14 @@ class Link:
 
     def failed(self, way: Way, error: ReachError) -> None:
         self._failed_at[way.executor] = time.monotonic()
+        self._token_doubted |= not is_outage(error)
         if way.direct and not is_outage(error):
             # Seen from outside the mesh's network, the address may be something else entirely.
             self._refused_directly[way.executor] = way.token
         self._alert()
 
     async def refresh(self) -> None:
-        await self.refresh_token()
+        await self._refresh_token()
         found = await self._discover(self._token)
         replicas = sorted(found.replicas, key=lambda replica: replica.replica_id)
         listed = {each.address: each.replica_id for each in replicas if each.service == "executor"}
@@ -174,7 +180,7 @@ class Link:
             if channel is not None and channel.get_state() is not _READY:
                 await self._channels.pop(address).close()
 
-    async def refresh_token(self) -> None:
+    async def _refresh_token(self) -> None:
         given = self._target.token()
         if given == self._given_token and time.time() < self._renew_at:
             return

@@ -59,7 +59,7 @@ class Profile:
                 version=version,
                 # Labels such as {"sla_ms": 5000} are common, and mean their text.
                 metadata={key: str(value) for key, value in dict(metadata or {}).items()},
-                endpoint=endpoint,
+                endpoint=endpoint or "",
                 max_concurrency=max_concurrency,
                 heartbeat_interval_ms=round(heartbeat_interval * 1000),
             )

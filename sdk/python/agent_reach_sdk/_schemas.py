@@ -1,4 +1,4 @@
-"""Type hints to JSON Schema and JSON to typed arguments. Imported late: pydantic is slow to load."""
+"""Type hints to JSON Schema, and JSON to arguments. Import it late: pydantic is slow to load."""
 
 import inspect
 from collections.abc import Mapping

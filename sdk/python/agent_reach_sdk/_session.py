@@ -39,7 +39,7 @@ class Session:
         self._pinned = self._preferred = pinned
         self._known = set(link.executors)
         self._stream: Stream[Command] | None = None
-        self._way: Way | None = None
+        self._trying: Way | None = None
         self._opened_at = 0.0
         self._pending: dict[int, tuple[Command, int, Waiter]] = {}
         self._troubled_since: dict[int, float] = {}
@@ -67,18 +67,18 @@ class Session:
             self._give_up(number, _closed())
 
     async def _connection(self) -> None:
-        self._way = None
+        self._trying = None
         try:
             await stay_connected(self._link, self._connect, self._should_move)
         finally:
             if self._stream is not None:
-                self._stream, self.executor = None, ""
+                self._stream, self._trying, self.executor = None, None, ""
                 self._maybe_arrived = set(self._pending)
                 if time.monotonic() - self._opened_at > STEADY_AFTER_S:
                     self._troubled_since.clear()
 
     async def _connect(self) -> Stream[Command]:
-        self._way = way = await self._link.way(self._link.pick(self._preferred))
+        self._trying = way = await self._link.way(self._link.pick(self._preferred))
         stream: Stream[Command] = Stream(self._link, way)
         stream.outgoing.put(_PROBE)
         call = ExecutorServiceStub(way.channel).Session(metadata=way.metadata)
@@ -126,8 +126,8 @@ class Session:
                 stream.outgoing.put(command, size)
 
     def _broke(self, error: ReachError) -> None:
-        way = self._way
-        # A refusal may yet be cured by the relay or by a newer token.
+        way = self._trying
+        # A refusal stands only once a new stream meets it, through the relay, with the last token.
         final = not is_outage(error) and way and not way.direct and not self._link.outdated(way)
         for number in list(self._pending):
             if final:

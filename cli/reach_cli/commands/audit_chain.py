@@ -74,7 +74,7 @@ async def verify(
 
 
 def _verify_file(path: str, key_id: str | None) -> audit_pb2.VerifyResponse:
-    source = sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb")  # noqa: SIM115
+    source = sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb")
     # Bytes that are not UTF-8 make their line unreadable, and so name their record.
     with io.TextIOWrapper(source, "utf-8-sig", "surrogateescape") as lines:
         return verify_export(lines, key_id)

@@ -24,6 +24,7 @@ from prometheus_client import Counter
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
 from agentreach.wire.status import abort
+from agentreach.wire.streams import ACCEPTED
 from agentreach.wire.tasks import first_to_end
 from reach_model.identity import Caller
 from reach_server import logs
@@ -92,6 +93,8 @@ class Endpoints:
         async def streaming(request: object, context: Context) -> None:
             try:
                 caller = await self._identify(context)
+                if method.client_streaming:
+                    await context.send_initial_metadata((ACCEPTED,))
                 await first_to_end(
                     serve(Stream(context), caller)
                     if method.client_streaming

@@ -296,3 +296,14 @@ def test_an_inexact_name_shows_in_the_task_and_its_record(stage):
     assert (task.skill, task.requested_skill) == (stage.skill, stage.skill.upper())
     link.finish(link.next())
     assert stage.audited(task_id=task.task_id)[0].requested_skill == stage.skill.upper()
+
+
+def test_a_refused_call_leaves_no_secret_in_the_audit(stage):
+    stage.attach(scope=WRITE, input_schema_json='{"properties": {"pin": {"secret": true}}}')
+    for reason in ("UNKNOWN_SKILL", "POLICY_DENIED"):
+        with refused(reason):
+            stage.submit({"pin": "271828", "to": "finance"})
+        stage.document("route")
+    unknown, denied = stage.audited(2, skill=stage.skill, kind="refusal")
+    assert "271828" not in f"{unknown}{denied}"
+    assert "finance" in denied.input_json

@@ -20,6 +20,10 @@ METHODS = {
 }
 
 
+def message_classes(method):
+    return map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+
+
 class Client:
     """`client.GetTask(task_id=…)` blocks, and raises ReachError. A streaming RPC gives a list."""
 
@@ -43,8 +47,7 @@ class Client:
         if name not in METHODS:
             raise AttributeError(name)
         method = METHODS[name]
-        request = message_factory.GetMessageClass(method.input_type)
-        response = message_factory.GetMessageClass(method.output_type)
+        request, response = message_classes(method)
         kind = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
         path = f"/{method.containing_service.full_name}/{name}"
         rpc = kind(path, request.SerializeToString, response.FromString)

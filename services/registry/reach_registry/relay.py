@@ -15,6 +15,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from agentreach.wire.channels import REPLICA_HEADER
 from agentreach.wire.errors import ReachError
 from agentreach.wire.status import abort
+from agentreach.wire.streams import ACCEPTED, accepted
 from agentreach.wire.tasks import first_to_end
 from reach_server.peers import Peers
 from reach_server.rpc import Context
@@ -51,7 +52,7 @@ class Relay:
                     return response
                 if method.client_streaming:
                     call: Any = channel.stream_stream(path)(**options)
-                    await self._pump(call, context, _send_up(call, context))
+                    await self._pump(call, context, both_ways=True)
                 else:
                     await self._pump(channel.unary_stream(path)(request, **options), context)
             except grpc.aio.AioRpcError as failure:
@@ -87,8 +88,13 @@ class Relay:
                 raise ReachError("UNAVAILABLE", f"{which} {state}", retryable=True)
             await asyncio.sleep(CONNECT_POLL_S)
 
-    async def _pump(self, call: Any, context: Context, *jobs: Any) -> None:
+    async def _pump(self, call: Any, context: Context, *, both_ways: bool = False) -> None:
         try:
+            jobs = []
+            if both_ways:
+                await accepted(call)
+                await context.send_initial_metadata((ACCEPTED,))
+                jobs.append(_send_up(call, context))
             await first_to_end(_send_down(call, context), self._until_closing(), *jobs)
         finally:
             call.cancel()

@@ -54,14 +54,21 @@ def loads(text: str, what: str = "value") -> Any:
 
 def check(text: str, what: str) -> None:
     """Refuses text that is not JSON or is nested too deeply, without building its value."""
-    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
-        brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
-        if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
-            raise ReachError("TOO_LARGE", f"the {what} is nested over {MAX_JSON_DEPTH} levels deep")
     try:
         _skim(text)
     except ValueError as error:
         raise _malformed(what, error) from None
+    except RecursionError:
+        raise _too_deep(what) from None
+    # Only now: on text with an unclosed string, finding the strings takes quadratic time.
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
+        if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
+            raise _too_deep(what)
+
+
+def _too_deep(what: str) -> ReachError:
+    return ReachError("TOO_LARGE", f"the {what} is nested over {MAX_JSON_DEPTH} levels deep")
 
 
 def _malformed(what: str, error: Exception) -> ReachError:

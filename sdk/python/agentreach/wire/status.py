@@ -41,8 +41,10 @@ def from_rpc_error(failure: grpc.aio.AioRpcError, peer: str = "the mesh") -> Rea
     packed = (failure.trailing_metadata() or grpc.aio.Metadata()).get(DETAILS_KEY)
     if not isinstance(packed, bytes):
         reason = _REASONS_WITHOUT_INFO.get(failure.code(), "INTERNAL")
-        if reason == "UNAVAILABLE":
-            return ReachError(reason, f"cannot reach {peer}: {failure.details()}", retryable=True)
+        # grpc.aio says this when a write meets the end of its stream, whatever ended it.
+        if reason == "UNAVAILABLE" or failure.details() == "Internal error from Core":
+            message = f"cannot reach {peer}: {failure.details()}"
+            return ReachError("UNAVAILABLE", message, retryable=True)
         return ReachError(reason, f"{peer} answered {failure.code().name}: {failure.details()}")
     status = status_pb2.Status.FromString(packed)
     info, retry = error_details_pb2.ErrorInfo(reason="INTERNAL"), error_details_pb2.RetryInfo()

@@ -14,6 +14,18 @@ Item = TypeVar("Item")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+# The initial metadata of a two-way stream whose token was found good.
+ACCEPTED = ("reach-accepted", "1")
+
+
+async def accepted(call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
+    """Waits until the server has taken the stream, and raises if it has refused it.
+
+    A write that meets a refusal makes grpc.aio replace the refusal's status with INTERNAL.
+    """
+    if ACCEPTED[0] not in await call.initial_metadata():
+        await call.read()
+
 
 async def exchange(
     call: grpc.aio.StreamStreamCall[Request, Response],
@@ -37,6 +49,7 @@ async def exchange(
 
     try:
         with reach_errors():
+            await accepted(call)
             await first_to_end(read(), outgoing.run(write))
     finally:
         call.cancel()

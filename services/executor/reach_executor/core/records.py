@@ -62,7 +62,8 @@ def refusal(task: Task, failure: Failure) -> audit_pb2.Record:
     record = _about(task, "refusal", "refused", task.request.created_at_us)
     record.ClearField("task_id")
     record.context_json = task.request.context_json
-    if len(task.payload_json) <= MAX_REFUSED_INPUT_CHARS:
+    # Without a skill that the caller could find, nothing says which fields are secret.
+    if task.match and len(task.payload_json) <= MAX_REFUSED_INPUT_CHARS:
         record.input_json = task.payload_json
     _add_failure(record, failure)
     return record

@@ -1,10 +1,15 @@
 """Runs another project's server so that it cannot outlive the process that started it."""
 
+import http.client
 import signal
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+START_TIMEOUT_S = 90.0
 
 # The shell becomes the server, and leaves behind a watcher that signals the process group when
 # standard input closes. That happens however the parent ends, SIGKILL included.
@@ -25,6 +30,13 @@ class Daemon:
         self._options = popen_options
         self._child: subprocess.Popen[bytes] | None = None
 
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
     @property
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
@@ -42,14 +54,30 @@ class Daemon:
                 **self._options,
             )
 
-    def check(self) -> None:
-        """Raises, with the end of its log, unless it is running."""
-        if self._child is None or self._child.poll() is not None:
-            log = self._log.read_text(errors="replace")[-2000:]
-            raise ChildProcessError(f"{self._command[0]} has ended:\n{log}")
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        """Raises, with the end of the log, if the server ends or takes too long."""
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while self._child and self._child.poll() is None and time.monotonic() < deadline:
+            if ready():
+                return
+            time.sleep(0.02)
+        log = self._log.read_text(errors="replace")[-2000:]
+        raise ChildProcessError(f"{self._command[0]} did not become ready:\n{log}")
 
     def stop(self) -> None:
         if self._child is not None:
             self._child.send_signal(self._signal)
             self._child.communicate()
             self._child = None
+
+
+def ask_http(address: str, path: str, post_json: str | None = None) -> bytes | None:
+    """The body of a successful answer from HOST:PORT, else None. It never uses a proxy."""
+    with closing(http.client.HTTPConnection(address, timeout=10)) as connection:
+        try:
+            method = "GET" if post_json is None else "POST"
+            connection.request(method, path, post_json, {"content-type": "application/json"})
+            response = connection.getresponse()
+            return response.read() if response.status < 300 else None
+        except (OSError, http.client.HTTPException):
+            return None

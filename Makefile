@@ -37,3 +37,6 @@ fix: $(READY)
 
 protos: $(READY)
 	$(BIN)/python -m tools.stubs
+
+bench: $(READY)
+	$(BIN)/python -m bench $(ARGS)

@@ -2,6 +2,7 @@
 
 import http.client
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -81,3 +82,8 @@ def ask_http(address: str, path: str, post_json: str | None = None) -> bytes | N
             return response.read() if response.status < 300 else None
         except (OSError, http.client.HTTPException):
             return None
+
+
+def accepts(loopback_port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", loopback_port)) == 0

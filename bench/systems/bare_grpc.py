@@ -1,0 +1,40 @@
+"""One unary grpc.aio call, with no mesh and nothing stored: what a hop costs."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from agentreach.wire.channels import SERVER_OPTIONS, open_channel
+from bench.systems import Client, Config, Payload, Site
+from reach_cli.local.ports import free_block
+from tools.daemons import accepts
+
+
+def _encode(payload: Payload) -> bytes:
+    return json.dumps(payload).encode()
+
+
+def deploy(site: Site) -> None:
+    port = free_block(1)
+    site.config["address"] = f"127.0.0.1:{port}"
+    site.start_worker().wait_until(lambda: accepts(port))
+
+
+async def serve(config: Config) -> None:
+    async def echo(payload: Payload, context: object) -> Payload:
+        return payload
+
+    methods = {"Echo": grpc.unary_unary_rpc_method_handler(echo, json.loads, _encode)}
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bench", methods)])
+    server.add_insecure_port(config["address"])
+    await server.start()
+    await server.wait_for_termination()
+
+
+@asynccontextmanager
+async def connect(config: Config) -> AsyncIterator[Client]:
+    async with open_channel(config["address"], None) as channel:
+        yield Client(channel.unary_unary("/Bench/Echo", _encode, json.loads))

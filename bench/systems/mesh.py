@@ -1,0 +1,115 @@
+"""Agent-Reach through AsyncAgent, on real etcd, with authentication, durability and audit on.
+
+Options: `skills` and `routes` in the mesh, how many skills are `called` in turn, and `postgres`.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from agent_reach_sdk import AsyncAgent
+from agentreach.v1 import audit_pb2, registry_pb2
+from agentreach.v1.audit_pb2_grpc import AuditServiceStub
+from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
+from agentreach.wire.channels import CLIENT_OPTIONS, bearer
+from bench.systems import Client, Config, Payload, Site
+from reach_cli.local.mesh import LocalMesh
+from reach_model.files import parse_documents
+from tools.daemons import ask_http
+from tools.servers import Etcd, Postgres
+
+AUDIT_TIMEOUT_S = 120.0
+AUDIT_POLL_S = 0.005
+SERVICES = ("registry", "router", "executor", "audit")
+
+
+def _skills(config: Config) -> list[str]:
+    routes = config.get("routes", 1)
+    return [f"team{n % routes}.echo{n // routes}" for n in range(config.get("skills", 1))]
+
+
+def deploy(site: Site) -> None:
+    etcd = site.cleanup.enter_context(Etcd(site.directory))
+    site.pids["etcd"], database = etcd.pids[0], None
+    if site.config.get("postgres"):
+        postgres = site.cleanup.enter_context(Postgres(site.directory))
+        site.pids["postgres"], database = postgres.pid, postgres.create_database()
+    mesh = site.cleanup.enter_context(
+        LocalMesh(site.directory, etcd=etcd.address, database=database, services=SERVICES)
+    )
+    site.pids |= {process.service: process.pid for process in mesh.processes}
+    site.config |= {
+        "address": mesh.address,
+        "audit_metrics": mesh["audit"].metrics_address,
+        "worker_token": mesh.token("worker", provides=["*"]),
+        "caller_token": mesh.token("caller"),
+    }
+    routes = "\n---\n".join(
+        f"route: {{name: team{n}, source: caller, target_skill: team{n}.*}}"
+        for n in range(site.config.get("routes", 1))
+    )
+    admin = bearer(mesh.admin_token)
+    with (
+        grpc.insecure_channel(mesh.address, CLIENT_OPTIONS) as registry,
+        grpc.insecure_channel(mesh["audit"].address, CLIENT_OPTIONS) as audit,
+    ):
+        request = registry_pb2.ApplyRequest(documents=parse_documents(routes, "routes.yaml"))
+        RegistryServiceStub(registry).Apply(request, metadata=admin)
+        # The registration is the last record of the set-up, so all that follow are calls'.
+        query = audit_pb2.QueryRequest(kind="registration")
+        site.start_worker().wait_until(
+            lambda: (
+                (site.directory / "registered").exists()
+                and AuditServiceStub(audit).Query(query, metadata=admin).records
+            )
+        )
+
+
+async def serve(config: Config) -> None:
+    async def echo(**payload: Any) -> Payload:
+        return payload
+
+    agent = AsyncAgent(agent_id="worker", max_concurrency=max(config["in_flight"]))
+    for name in _skills(config):
+        agent.skill(name, scope="read_only")(echo)
+    await agent.connect(config["address"], token=config["worker_token"])
+    await agent.register()
+    await asyncio.to_thread(Path(config["directory"], "registered").touch)
+    await agent.serve()
+
+
+@asynccontextmanager
+async def connect(config: Config) -> AsyncIterator[Client]:
+    skills = _skills(config)[: config.get("called")]
+    records_due = _records_stored(config)
+
+    async def echo(payload: Payload) -> Any:
+        nonlocal records_due
+        records_due += 1
+        task = await agent.invoke_skill(skills[records_due % len(skills)], payload)
+        return await task.wait_result()
+
+    async def settle() -> None:
+        async with asyncio.timeout(AUDIT_TIMEOUT_S):
+            while (stored := _records_stored(config)) < records_due:  # noqa: ASYNC110
+                await asyncio.sleep(AUDIT_POLL_S)
+        if stored > records_due:
+            raise RuntimeError(f"audit holds {stored - records_due} records more than the calls")
+
+    async with AsyncAgent(agent_id="caller") as agent:
+        await agent.connect(config["address"], token=config["caller_token"])
+        yield Client(echo, settle, priming_calls=len(skills))
+
+
+def _records_stored(config: Config) -> int:
+    """The audit service counts a record after its commit."""
+    families = text_string_to_metric_families(
+        (ask_http(config["audit_metrics"], "/metrics") or b"").decode()
+    )
+    [stored] = (family for family in families if family.name == "reach_audit_records")
+    return int(stored.samples[0].value)

@@ -144,7 +144,7 @@ class Agents:
                 )
                 self._outbox.record_or_refuse(write, record)
 
-        await self._mirror.transact([key], decide, keys.ALL_SKILL_FENCES)
+        await self._mirror.transact([key, *keys.ALL_SKILL_FENCES], decide)
 
     def _reusable_lease(self, key: str, agent: Agent) -> Lease | None:
         before, lease = self._catalog.agents.get(key), self._catalog.leases.get(key)

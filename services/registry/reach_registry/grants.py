@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 
+from pydantic import ValidationError
+
 from agentreach.v1.common_pb2 import Document, Identity
 from agentreach.v1.registry_pb2 import IssueTokenRequest, Revocation
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB
-from reach_model import documents, identity, skills
-from reach_model.fields import unknown
+from reach_model import documents, skills
 from reach_model.identity import Caller
 from reach_model.patterns import matches
 from reach_registry.catalog import Catalog, readable
@@ -95,16 +96,14 @@ def holdings(held: Identity | None, issued: Caller, issuer: Caller) -> Identity:
 
 def _check_form(wanted: Caller) -> None:
     skills.check_name("subject", wanted.subject)
-    if wanted.kind not in identity.KINDS:
-        raise ReachError("INVALID_ARGUMENT", unknown("kind", wanted.kind, identity.KINDS))
-    for role in wanted.roles:
-        skills.check_name("role", role, pattern=True)
     try:
-        documents.IdentityMapping._check_roles(wanted.roles)
-    except ValueError as error:
-        raise ReachError("INVALID_ARGUMENT", str(error)) from None
-    for pattern in wanted.provides:
-        skills.check_name("skill pattern", pattern, pattern=True)
+        documents.IdentityMapping(
+            match="*", kind=wanted.kind, roles=wanted.roles, provides=wanted.provides
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
+        raise ReachError("INVALID_ARGUMENT", message) from None
     if len(json.dumps([wanted.subject, wanted.roles, wanted.provides])) > MAX_CLAIMS_BYTES:
         message = "the token would be too long to send; use a few patterns such as `billing.*`"
         raise ReachError("TOO_LARGE", message)
@@ -132,7 +131,7 @@ def _named_by_others(owner: Caller, catalog: Catalog) -> Iterator[str]:
 
 
 def _in_condition(subject: str, owner: Caller, catalog: Catalog) -> bool:
-    rules = (rule for rule in map(readable, _of_others(owner, catalog)))
+    rules = map(readable, _of_others(owner, catalog))
     conditions = [rule.condition for rule in rules if isinstance(rule, documents.Rule)]
     return any(f"{quote}{subject}{quote}" in text for text in conditions for quote in "'\"")
 
@@ -142,6 +141,6 @@ def operates(caller: Caller, document: Document) -> bool:
     if caller.has_role("admin") or not caller.owned:
         return caller.has_role("admin")
     # Even `owner:*` must not add an issuer, whose mapping can make anyone an admin.
-    if document.kind in ("issuer", "settings"):
+    if document.kind in ("issuer", "settings") or readable(document) is None:
         return False
     return all(map(caller.owns, documents.concerns(document)))

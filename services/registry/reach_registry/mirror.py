@@ -86,12 +86,15 @@ class Mirror:
             raise _outcome_unknown() from None
 
     async def _commit(self, guards: dict[str, int], write: Write) -> bool:
-        """If a guard fails, returns False once the mirror shows why."""
         chunks, write = blobs.split(write, f"{now_ms()}-{new_id()}")
         for key, chunk in chunks.items():
-            await self._commit({}, Write({key: chunk}))
+            await self._commit_small({}, Write({key: chunk}))
         if first_chunk := next(iter(chunks), None):
             guards = {**guards, first_chunk: self.revision_of(first_chunk) or -1}
+        return await self._commit_small(guards, write)
+
+    async def _commit_small(self, guards: dict[str, int], write: Write) -> bool:
+        """If a guard fails, returns False once the mirror shows why."""
         tries = 0
 
         def send() -> Awaitable[int | None]:

@@ -28,12 +28,12 @@ async def keep_sweeping(mirror: Mirror, catalog: Catalog) -> NoReturn:
 
 
 async def sweep(mirror: Mirror, catalog: Catalog, now: int) -> None:
-    garbage = [*mirror.blobs.garbage(now), *((key, [key]) for key in _outdated(catalog, now))]
+    garbage = [*mirror.blobs.garbage(now), *((key, [key]) for key in outdated(catalog, now))]
     for guard, revision, doomed in [(key, mirror.revision_of(key), d) for key, d in garbage]:
         await mirror.store.commit({guard: revision}, Write(dict.fromkeys(doomed)))
 
 
-def _outdated(catalog: Catalog, now: int) -> Iterator[str]:
+def outdated(catalog: Catalog, now: int) -> Iterator[str]:
     for key, departure in catalog.departed.items():
         if now > departure.registered_at_ms + KNOWN_OFFLINE_MS:
             yield key

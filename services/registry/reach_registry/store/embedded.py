@@ -9,6 +9,7 @@ import sqlite3
 import time
 from collections import ChainMap, deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -54,10 +55,13 @@ class EmbeddedStore:
         path = directory / "registry.db"
         try:
             directory.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            self._database.executescript(_SCHEMA)
-            rows = self._database.execute("SELECT key, value, revision FROM items").fetchall()
-            self._revision: int = self._database.execute("SELECT revision FROM head").fetchone()[0]
+            with ExitStack() as undo:
+                self._database = db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+                undo.callback(db.close)
+                db.executescript(_SCHEMA)
+                rows = db.execute("SELECT key, value, revision FROM items").fetchall()
+                self._revision: int = db.execute("SELECT revision FROM head").fetchone()[0]
+                undo.pop_all()
         except (OSError, sqlite3.Error) as error:
             busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
             why = "another registry has it open; replicas need REACH_ETCD" if busy else error
@@ -75,7 +79,7 @@ class EmbeddedStore:
         await first_to_end(self._commits.run(self._commit_group), self._expire())
         raise AssertionError("both jobs run for ever")
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._database.close()
 
     async def ping(self) -> None:

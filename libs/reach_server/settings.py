@@ -1,6 +1,5 @@
 """The REACH_* variables that every service reads."""
 
-import ipaddress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -8,14 +7,8 @@ from pydantic import Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from agentreach.wire.channels import Tls, read_secret
+from agentreach.wire.credentials import is_loopback
 from agentreach.wire.errors import ReachError
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def join_address(host: str, port: int) -> str:

@@ -6,7 +6,8 @@ from typing import Self
 from pydantic import model_validator
 
 from agentreach.wire.channels import Tls
-from reach_server.settings import ServiceSettings, is_loopback
+from agentreach.wire.credentials import is_loopback
+from reach_server.settings import ServiceSettings
 
 
 class RegistrySettings(ServiceSettings):

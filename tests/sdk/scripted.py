@@ -10,6 +10,7 @@ from agentreach.v1 import executor_pb2, executor_pb2_grpc, registry_pb2, registr
 from agentreach.wire.channels import SERVER_OPTIONS
 from agentreach.wire.errors import ReachError
 from agentreach.wire.status import abort
+from agentreach.wire.streams import ACCEPTED
 
 
 async def soon(awaitable):
@@ -42,6 +43,7 @@ class Stream:
                 self.requests.append(request)
                 receive(request)
 
+        await context.send_initial_metadata([ACCEPTED])
         reading = asyncio.create_task(read())
         try:
             while (fields := await self._responses.get()) is not None:

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from agent_reach_sdk import Agent, Capability, ReachError, Status
+from agent_reach_sdk._link import Link
 from agentreach.wire.limits import MAX_PAYLOAD_BYTES
 from tests.support.client import refused
 from tests.support.waiting import until
@@ -36,6 +37,14 @@ def test_values_arrive_unchanged(offer, caller, handler):
     assert json.dumps(task.wait_result()) == json.dumps(payload)
     assert (task.status, task.skill, task.match, task.attempt) == ("succeeded", skill, "exact", 1)
     assert caller.query_status(task.task_id).status is Status.SUCCEEDED
+
+
+def test_an_agent_that_can_dial_no_executor_calls_and_serves(offer, new_agent, monkeypatch):
+    monkeypatch.setattr(Link, "_may_dial", lambda link, address: False)
+    caller, skill = new_agent(), offer(echo)
+    task = caller.invoke_skill(skill, {"via": "relay"})
+    assert task.wait_result() == {"via": "relay"}
+    assert caller.cancel(task.task_id).status == "succeeded"
 
 
 def test_a_handler_knows_its_task_and_the_trace_is_joined(offer, caller):

@@ -1,7 +1,6 @@
 """One attempt that this process holds, and the reports that it owes."""
 
 import asyncio
-from collections import deque
 from typing import Any
 
 from agent_reach_sdk._commands import CallError, brief
@@ -50,7 +49,7 @@ class Attempt:
         self.dispatch = dispatch
         self.stream: AttachStream | None = stream  # None while it is an orphan
         self.task: asyncio.Task[None] | None = None
-        self.unacked: deque[Outcome] = deque()
+        self.unacked: list[Outcome] = []
         self.waiters: list[asyncio.Future[Any]] = []
         self.sequence = self.made_bytes = self.acked_bytes = self.nested_waits = 0
         self.started = self.ended = self.cancelled = False
@@ -69,9 +68,11 @@ class Attempt:
         report.sequence = self.sequence = self.sequence + 1
 
     def acknowledge(self, sequence: int) -> None:
-        unacked = self.unacked
-        for _ in range(len(unacked) - max(self.sequence - sequence, 0)):
-            self.acked_bytes += unacked.popleft()[1]
+        if self.ended and sequence >= self.sequence:
+            self.unacked.clear()
+        elif (count := len(self.unacked) - max(self.sequence - sequence, 0)) > 0:
+            self.acked_bytes += sum(size for _, size in self.unacked[:count])
+            del self.unacked[:count]
         if self.waiters:
             self.wake()
 

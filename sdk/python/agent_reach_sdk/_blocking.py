@@ -12,8 +12,6 @@ from agentreach.wire.errors import ReachError
 
 T = TypeVar("T")
 
-SPARE_THREADS = 64  # idle handler threads that are kept
-
 _starting = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _forked = False
@@ -96,10 +94,11 @@ class Threads:
     exhaust, and its threads hold up the exit of the process.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spare: int) -> None:
+        """Keeps up to `spare` idle threads."""
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._idle = 0
-        self._spare = SPARE_THREADS
+        self._spare = spare
 
     def start(self, job: Callable[[], object]) -> None:
         if self._idle:

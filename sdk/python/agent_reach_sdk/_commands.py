@@ -37,7 +37,9 @@ def submit(
     text = "{}" if payload is None else jsontext.dumps(payload, "payload")
     limits.check_size("payload", text, limits.MAX_PAYLOAD_BYTES)
     size = len(text)
-    command = Command(id=_next_id())
+    # Assignments cost half of what keyword arguments do.
+    command = Command()
+    command.id = _next_id()
     request = command.submit
     try:
         request.skill = _short("skill", skill)

@@ -65,6 +65,7 @@ class Link:
         self._poll_s = min(heartbeat_s, POLL_S)
         self._registries = [target.address]
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._unused_since: dict[str, float] = {}
         self._token = self._given_token = ""
         self._renew_at = math.inf
         self._token_doubted = False
@@ -175,9 +176,18 @@ class Link:
         wanted = {self._target.address, *filter(self._may_dial, others)}
         self._registries = [each for each in self._registries if each in wanted]
         self._registries += wanted.difference(self._registries)
-        for address in self._channels.keys() - wanted - self.executors.keys():
-            channel = self._channels.get(address)
-            if channel is not None and channel.get_state() is not _READY:
+        await self._close_unused(wanted | self.executors.keys())
+
+    async def _close_unused(self, wanted: set[str]) -> None:
+        # Not at once: closing a channel raises CancelledError in whoever has a call on it.
+        now = time.monotonic()
+        self._unused_since = {
+            address: self._unused_since.get(address, now)
+            for address, channel in self._channels.items()
+            if address not in wanted and channel.get_state() is not _READY
+        }
+        for address, since in self._unused_since.items():
+            if now - since > 2 * RPC_TIMEOUT_S and address in self._channels:
                 await self._channels.pop(address).close()
 
     async def _refresh_token(self) -> None:

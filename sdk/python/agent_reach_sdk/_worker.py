@@ -16,6 +16,7 @@ from agentreach.v1 import agent_pb2
 from agentreach.v1.agent_pb2 import AttemptRef, Dispatch, Report
 from agentreach.v1.executor_pb2 import AttachResponse
 
+SPARE_THREADS = 256  # kept idle when max_concurrency does not say how many are needed
 REMEMBERED_ATTEMPTS = 20_000  # of each kind; a stray message is seconds late at most
 
 
@@ -45,7 +46,7 @@ class Worker:
         self._calls = calls
         self._loop = calls.link.loop
         self._slots = Slots(max_concurrency)
-        self._threads = Threads()
+        self._threads = Threads(max_concurrency or SPARE_THREADS)
         self._accepting = False
         self._ran = _Recent()
         self._never_run = _Recent()
@@ -97,7 +98,7 @@ class Worker:
 
     def _start(self, stream: AttachStream, dispatch: Dispatch) -> None:
         key = (dispatch.task_id, dispatch.attempt)
-        if key in self._ran or key in self._never_run or key in self.held:
+        if key in self.held or key in self._ran or key in self._never_run:
             return self._recall(stream, key)
         handler = self._handlers.get(dispatch.skill)
         if handler is None or not self._accepting:

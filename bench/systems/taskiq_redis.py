@@ -25,9 +25,9 @@ class PushedResults(RedisAsyncResultBackend[Any]):
     async def set_result(self, task_id: str, result: TaskiqResult[Any]) -> None:
         value = self.serializer.dumpb(result.model_dump(mode="json"))
         pipeline = Redis(connection_pool=self.redis_pool).pipeline(transaction=False)
-        await (
-            pipeline.set(task_id, value).publish(RESULTS, task_id.encode() + b" " + value).execute()
-        )
+        pipeline.set(task_id, value)
+        pipeline.publish(RESULTS, task_id.encode() + b" " + value)
+        await pipeline.execute()
 
 
 async def _echo(payload: Payload) -> Payload:

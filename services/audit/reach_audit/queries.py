@@ -116,7 +116,9 @@ def _in_series(column: sa.ColumnElement[bytes], names: list[Condition]) -> Condi
     return sa.select(sa.and_(*names)).where(series.c.id == column).scalar_subquery()
 
 
-def _fetch(connection: sa.Connection, query: sa.Select[Any], **values: object) -> list[Position]:
+def _fetch(
+    connection: sa.Connection, query: sa.Select[Any, Any], **values: object
+) -> list[Position]:
     return [(at_ms, sequence) for at_ms, sequence in connection.execute(query, values).all()]
 
 

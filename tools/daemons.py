@@ -42,6 +42,10 @@ class Daemon:
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
 
+    @property
+    def alive(self) -> bool:
+        return self._child is not None and self._child.poll() is None
+
     def start(self) -> None:
         self.stop()
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +62,7 @@ class Daemon:
     def wait_until(self, ready: Callable[[], object]) -> None:
         """Raises, with the end of the log, if the server ends or takes too long."""
         deadline = time.monotonic() + START_TIMEOUT_S
-        while self._child and self._child.poll() is None and time.monotonic() < deadline:
+        while self.alive and time.monotonic() < deadline:
             if ready():
                 return
             time.sleep(0.02)

@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from agentreach.v1 import registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import REPLICA_HEADER
+from agentreach.wire.streams import ACCEPTED
 from reach_cli.local.ports import free_block
 from tests.support.client import Client, refused
 from tests.support.waiting import until
@@ -38,6 +39,7 @@ def executor():
         cancelled.wait(60)
 
     def attach(requests, context):
+        context.send_initial_metadata([ACCEPTED])
         yield from requests
         yield b"end"
 

@@ -97,7 +97,8 @@ class Outbox:
 
     async def _ship_oldest(self, peers: Peers, token: str) -> None:
         audit = AuditServiceStub(peers.pick("audit"))
-        request, shipped, size = AppendRequest(), [], 0
+        request, size = AppendRequest(), 0
+        shipped: list[str] = []
         for key, batch in islice(self._catalog.outbox.items(), MAX_OPERATIONS):
             size += len(batch)
             if shipped and size > BATCH_BYTES:

@@ -43,7 +43,7 @@ class Program:
 
     def wait_for(self, text):
         until(lambda: text in self.output or self.process.poll() is not None, 120)
-        assert text in self.output
+        assert text in self.output, self.output
         self._note_descendants()
 
     def wait(self):

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import subprocess
+import sys
+from contextlib import ExitStack
 
 import pytest
 
-from tests.cli.programs import REACH, Program
+from tests.cli.programs import REACH, ROOT, Program
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("as_admin")
@@ -130,6 +132,25 @@ def test_a_person_sees_what_waits_and_decides_it(reach, provider):
     rejected = reach("task", "watch", unwanted, status=1).err
     assert f"reach approve {unwanted}" in rejected
     assert "APPROVAL_REJECTED" in rejected
+
+
+def test_a_call_rides_out_a_restart_of_the_executor_and_the_registry(
+    reach, new_mesh, monkeypatch, tmp_path
+):
+    with new_mesh(services=("registry", "router", "executor")) as mesh, ExitStack() as stack:
+        for name, value in mesh.env.items():
+            monkeypatch.setenv(name, value)
+        agent = [sys.executable, ROOT / "tests/cli/provider.py", "p"]
+        stack.enter_context(Program(agent, tmp_path / "agent")).wait_for("registered")
+        call = stack.enter_context(Program([REACH, "call", "p.linger"], tmp_path / "call"))
+        call.wait_for("lingering")
+        for service in ("executor", "registry"):
+            mesh[service].kill()
+            mesh[service].start()
+        until(lambda: reach("task", "cancel", call.output.split()[1], status=None).status == 0, 90)
+        assert call.wait() == 1
+        assert "error: CANCELLED" in call.output
+        assert call.output.count("attempt 1 on p") == 1
 
 
 def test_an_unknown_task_is_not_found(reach):

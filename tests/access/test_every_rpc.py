@@ -38,6 +38,14 @@ def task(world):
     return world.submit().task_id
 
 
+def asking_task(world):
+    """Submitted by the agent, and shows a question."""
+    asked = world.submit(skill=world.curious_skill)
+    token = world.curious.next().dispatch_token
+    world.curious.agent.Submit(parent_token=token, question={"text": "Sure?"})
+    return asked.task_id
+
+
 def instance(world):
     """A process of the agent."""
     registered = world.register(world.caller.subject, skills=[{"name": name("own")}])
@@ -94,6 +102,7 @@ RULES = {
         lambda w, r: w.waiting in [approval.task_id for approval in r.approvals],
     ),
     "Decide": ({"approver", "admin"}, lambda w: {"task_id": task(w)}),
+    "Answer": ({"agent", "admin"}, lambda w: {"task_id": asking_task(w), "answer_json": "1"}),
     "Session": (
         VIEWERS,
         lambda w: {"commands": [{"get": {"task_id": task(w)}}]},
@@ -127,6 +136,9 @@ def world(mesh):
         stage.route = stage.allow(source=stage.caller.subject)
         link = stage.attach()
         stage.provider = link.agent.subject
+        stage.curious_skill = f"{stage.skill}.curious"
+        stage.allow(stage.curious_skill)
+        stage.curious = stage.attach(skills=[{"name": stage.curious_skill}])
         stage.submit()
         dispatch_token = link.next().dispatch_token
         stage.document("policy", effect="require_approval")

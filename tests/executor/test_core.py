@@ -78,7 +78,7 @@ class TaskMachine(RuleBasedStateMachine):
     )
     def place(self, offer):
         usable = placement.usable_grants(self.task, [offer], self.now_ms)
-        if isinstance(usable, inputs.NeedsApproval):
+        if isinstance(usable, inputs.NeedsPerson):
             self.feed(usable)
         elif usable:
             assert self.unsettled_write is None, "a write that may have run was followed by another"

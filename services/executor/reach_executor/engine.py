@@ -131,8 +131,13 @@ class Engine:
         if live.parent:
             self._follow_children(live.parent, waits_changed=True)
         wait = live.task.own_wait
-        is_news = wait and not before.own_wait and live.task.request.caller != notices.MESH
-        if wait and is_news and self.scheduler.is_offered(notices.APPROVAL_SKILL):
+        is_news = not before.own_wait and live.task.request.caller != notices.MESH
+        if (
+            wait
+            and not wait.question
+            and is_news
+            and self.scheduler.is_offered(notices.APPROVAL_SKILL)
+        ):
             self._notify(notices.of_approval(live.task, wait, new_id(), now_us))
 
     def _follow_children(self, parent: Live, *, waits_changed: bool = False) -> None:
@@ -202,7 +207,7 @@ class Engine:
                 self._transport(change.abort).abort(task.id, change.abort)
             if task.ended_at_us:
                 self._retire(live)
-            elif live.reply and live.reply_at_ms == NEVER:
+            elif live.reply and (live.reply_at_ms == NEVER or (task.waits and task.question_ids)):
                 live.answer(task)
             if change.dispatch is not None:
                 self._dispatch(live, change, commit)

@@ -30,7 +30,7 @@ class Gate:
     def authorize(self, task: Task, plan: Plan) -> Sequence[Grant] | ReachError:
         """Also notes on the new task what its name resolved to and which rules decided."""
         decision = decide(plan, admission.to_call(task))
-        task.skill, task.match = plan.skill or task.skill, plan.match
+        task.skill, task.match = plan.skill or task.request.requested, plan.match
         task.rule, task.policy = decision.rule, decision.policy
         task.secret_fields = plan.secret_fields
         if decision.refusal:
@@ -50,8 +50,8 @@ class Gate:
             message = "the rules may be out of date, so writes wait for the registry and router"
             raise ReachError("UNAVAILABLE", message, retryable=True)
         self._quota.check(task)
-        first = grants[0]
-        if first.terms.rate_limit or first.caller_rate_limit:
+        first = grants[0] if grants else None
+        if first and (first.terms.rate_limit or first.caller_rate_limit):
             caller, rate = task.request.caller.subject, first.terms.rate_limit
             self.rates.take(caller, task.skill, rate, first.rule, first.caller_rate_limit, now_ms())
 

@@ -55,11 +55,11 @@ class Live:
         self.reply_at_ms = NEVER
         self._recent: list[AnyEvent] = []
         self._recent_bytes = 0
-        # Each future with whether any event wakes it, rather than only the end.
+        # Each future with whether any event wakes it, rather than only the end or a question.
         self._waiting: dict[asyncio.Future[None], bool] | None = None
 
     def publish(self, task: Task, events: list[AnyEvent]) -> None:
-        self.committed = task
+        before, self.committed = self.committed, task
         if not events:
             return
         limit = RECENT_BYTES if self._waiting is None else RECENT_BYTES_WHEN_WATCHED
@@ -69,8 +69,9 @@ class Live:
         self._recent += events
         self._recent_bytes += sum(map(event_size, events))
         if self._waiting:
+            asks = task.waits and before and task.question_ids - before.question_ids
             for future, on_any_event in self._waiting.items():
-                if (on_any_event or task.ended_at_us) and not future.done():
+                if (on_any_event or asks or task.ended_at_us) and not future.done():
                     future.set_result(None)
 
     def answer(self, outcome: Task | ReachError | None) -> None:

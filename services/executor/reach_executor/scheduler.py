@@ -67,6 +67,8 @@ class Scheduler:
     def place(self, live: Live) -> None:
         """Asks the rules again, since they may have changed while the task waited."""
         task = live.task
+        if task.question_ids == {task.id}:
+            return  # A question is for people, and no rule concerns it.
         subscription = self._plans.get(task.request.caller, task.request.requested)
         verdict = self._grants(task, subscription)
         if isinstance(verdict, ReachError):
@@ -77,7 +79,7 @@ class Scheduler:
     def place_with(self, live: Live, subscription: Subscription, grants: Sequence[Grant]) -> None:
         task, now, apply = live.task, now_ms(), self._engine.apply
         usable = placement.usable_grants(task, grants, now)
-        if isinstance(usable, inputs.NeedsApproval):
+        if isinstance(usable, inputs.NeedsPerson):
             apply(live, usable)
             return
         choice = placement.choose(task, usable, self._fleet, now)
@@ -179,7 +181,7 @@ class Scheduler:
         providers = tuple(
             (grant.tier, provider.instance_id) for grant in grants for provider in grant.providers
         )
-        key = (subscription, offline, providers, live.task.tried)
+        key = (subscription, offline, providers, live.task.tried, live.task.preferred)
         if live.lane is None or live.lane.key != key:
             self.withdraw(live)
             if key not in self._lanes:

@@ -4,8 +4,10 @@ isort:skip_file
 """
 
 from agentreach.v1 import common_pb2 as _common_pb2
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -102,6 +104,8 @@ class Dispatch(_message.Message):
     CHECKPOINT_JSON_FIELD_NUMBER: _builtins.int
     DISPATCH_TOKEN_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The same in every attempt: use it to make a side effect happen once."""
     attempt: _builtins.int
@@ -130,6 +134,14 @@ class Dispatch(_message.Message):
     """
     version: _builtins.str
     """The version of the skill that was chosen."""
+    session_id: _builtins.str
+    """The caller's name for the conversation. Different callers may use the same."""
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[Global___Turn]:
+        """The conversation's earlier turns with this skill, oldest first: the latest
+        50 that succeeded and fit in 256 KiB. The same in every attempt.
+        """
+
     def __init__(
         self,
         *,
@@ -146,14 +158,41 @@ class Dispatch(_message.Message):
         checkpoint_json: _builtins.str = ...,
         dispatch_token: _builtins.str = ...,
         version: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        history: _abc.Iterable[Global___Turn] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "caller", b"caller", "caller_kind", b"caller_kind", "checkpoint_json", b"checkpoint_json", "context_json", b"context_json", "dispatch_token", b"dispatch_token", "origin", b"origin", "payload_json", b"payload_json", "skill", b"skill", "task_id", b"task_id", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "caller", b"caller", "caller_kind", b"caller_kind", "checkpoint_json", b"checkpoint_json", "context_json", b"context_json", "dispatch_token", b"dispatch_token", "history", b"history", "origin", b"origin", "payload_json", b"payload_json", "session_id", b"session_id", "skill", b"skill", "task_id", b"task_id", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Dispatch: _TypeAlias = Dispatch  # noqa: Y015
+
+@_typing.final
+class Turn(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    PAYLOAD_JSON_FIELD_NUMBER: _builtins.int
+    OUTPUT_JSON_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.str
+    payload_json: _builtins.str
+    output_json: _builtins.str
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.str = ...,
+        payload_json: _builtins.str = ...,
+        output_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_json", b"output_json", "payload_json", b"payload_json", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Turn: _TypeAlias = Turn  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):

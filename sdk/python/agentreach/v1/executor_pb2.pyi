@@ -71,6 +71,8 @@ class Task(_message.Message):
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     APPROVALS_FIELD_NUMBER: _builtins.int
+    QUESTIONS_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     state: Global___TaskState.ValueType
     skill: _builtins.str
@@ -92,6 +94,7 @@ class Task(_message.Message):
     ended_at_ms: _builtins.int
     last_sequence: _builtins.int
     """The sequence of its newest event."""
+    session_id: _builtins.str
     @_builtins.property
     def error(self) -> _common_pb2.Error:
         """Set once it has failed or was cancelled."""
@@ -102,6 +105,8 @@ class Task(_message.Message):
     def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Approval]:
         """What it, or a task below it, is waiting for."""
 
+    @_builtins.property
+    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Question]: ...
     def __init__(
         self,
         *,
@@ -123,14 +128,59 @@ class Task(_message.Message):
         last_sequence: _builtins.int = ...,
         progress: _agent_pb2.Progress | None = ...,
         approvals: _abc.Iterable[Global___Approval] | None = ...,
+        questions: _abc.Iterable[Global___Question] | None = ...,
+        session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "parent_task_id", b"parent_task_id", "progress", b"progress", "requested_skill", b"requested_skill", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "parent_task_id", b"parent_task_id", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class Question(_message.Message):
+    """A handler asks one by submitting it as a nested call. That child task waits
+    as TASK_STATE_WAITING_INPUT, as do all above it, and its output is the
+    answer. So a replayed attempt gets the earlier answer, like any result.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    QUESTION_ID_FIELD_NUMBER: _builtins.int
+    ASKED_BY_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_MS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """At most 16 KiB, as is the schema."""
+    schema_json: _builtins.str
+    """JSON Schema of the answer. Unset: anything."""
+    question_id: _builtins.str
+    """Set by the mesh: the child task, which tells open questions apart."""
+    asked_by: _builtins.str
+    """Set by the mesh: the agent that asks."""
+    expires_at_ms: _builtins.int
+    """Set by the mesh from the request's timeout_ms, by default a day. The child
+    task then fails with NO_ANSWER.
+    """
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        schema_json: _builtins.str = ...,
+        question_id: _builtins.str = ...,
+        asked_by: _builtins.str = ...,
+        expires_at_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_by", b"asked_by", "expires_at_ms", b"expires_at_ms", "question_id", b"question_id", "schema_json", b"schema_json", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Question: _TypeAlias = Question  # noqa: Y015
 
 @_typing.final
 class Approval(_message.Message):
@@ -232,6 +282,7 @@ class StateChanged(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
     APPROVALS_FIELD_NUMBER: _builtins.int
+    QUESTIONS_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     detail: _builtins.str
     """Why, where the state alone does not say."""
@@ -241,6 +292,8 @@ class StateChanged(_message.Message):
     def error(self) -> _common_pb2.Error: ...
     @_builtins.property
     def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Approval]: ...
+    @_builtins.property
+    def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Question]: ...
     def __init__(
         self,
         *,
@@ -250,10 +303,11 @@ class StateChanged(_message.Message):
         error: _common_pb2.Error | None = ...,
         outcome_unknown: _builtins.bool = ...,
         approvals: _abc.Iterable[Global___Approval] | None = ...,
+        questions: _abc.Iterable[Global___Question] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "questions", b"questions", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -301,6 +355,8 @@ class SubmitRequest(_message.Message):
     PARENT_TOKEN_FIELD_NUMBER: _builtins.int
     OCCURRENCE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
     skill: _builtins.str
     payload_json: _builtins.str
     """Unset: {}."""
@@ -314,7 +370,9 @@ class SubmitRequest(_message.Message):
     requests from one parent are told apart by `occurrence` alone.
     """
     wait_ms: _builtins.int
-    """How long to wait for the task to end before replying; at most 10,000."""
+    """How long to wait for the task to end, or to ask a question, before
+    replying; at most 10,000.
+    """
     reason: _builtins.str
     """Why the call is made, for the audit record and approvers."""
     version: _builtins.str
@@ -327,6 +385,16 @@ class SubmitRequest(_message.Message):
     """In a nested call: how many equal calls this attempt has made before."""
     traceparent: _builtins.str
     """W3C trace context to join. Unset: a new trace."""
+    session_id: _builtins.str
+    """Makes the call a turn of this caller's conversation with the skill. It goes
+    to the last turn's agent while that one lives, with the earlier turns.
+    """
+    @_builtins.property
+    def question(self) -> Global___Question:
+        """Asks the task's callers instead of a skill. Needs parent_token; the skill
+        and the payload stay unset.
+        """
+
     def __init__(
         self,
         *,
@@ -341,10 +409,12 @@ class SubmitRequest(_message.Message):
         parent_token: _builtins.str = ...,
         occurrence: _builtins.int = ...,
         traceparent: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        question: Global___Question | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_json", b"context_json", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "reason", b"reason", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_json", b"context_json", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "question", b"question", "reason", b"reason", "session_id", b"session_id", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -378,7 +448,9 @@ class GetTaskRequest(_message.Message):
     WAIT_MS_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     wait_ms: _builtins.int
-    """How long to wait for the task to end before replying; at most 60,000."""
+    """How long to wait for the task to end, or to ask a new question, before
+    replying; at most 60,000.
+    """
     def __init__(
         self,
         *,
@@ -689,6 +761,55 @@ class DecideResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecideResponse: _TypeAlias = DecideResponse  # noqa: Y015
+
+@_typing.final
+class AnswerRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    ANSWER_JSON_FIELD_NUMBER: _builtins.int
+    QUESTION_ID_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.str
+    """A task that shows the question."""
+    answer_json: _builtins.str
+    question_id: _builtins.str
+    """Needed when it shows several. It also keeps a resend from answering the
+    next question.
+    """
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.str = ...,
+        answer_json: _builtins.str = ...,
+        question_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_json", b"answer_json", "question_id", b"question_id", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerRequest: _TypeAlias = AnswerRequest  # noqa: Y015
+
+@_typing.final
+class AnswerResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def task(self) -> Global___Task: ...
+    def __init__(
+        self,
+        *,
+        task: Global___Task | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerResponse: _TypeAlias = AnswerResponse  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):

@@ -78,6 +78,11 @@ class ExecutorServiceStub:
                 request_serializer=agentreach_dot_v1_dot_executor__pb2.DecideRequest.SerializeToString,
                 response_deserializer=agentreach_dot_v1_dot_executor__pb2.DecideResponse.FromString,
                 _registered_method=True)
+        self.Answer = channel.unary_unary(
+                '/agentreach.v1.ExecutorService/Answer',
+                request_serializer=agentreach_dot_v1_dot_executor__pb2.AnswerRequest.SerializeToString,
+                response_deserializer=agentreach_dot_v1_dot_executor__pb2.AnswerResponse.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/agentreach.v1.ExecutorService/Session',
                 request_serializer=agentreach_dot_v1_dot_executor__pb2.SessionRequest.SerializeToString,
@@ -157,6 +162,15 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Answer(self, request, context):
+        """Answers a question that a task shows. Its caller may, and an admin. Fails
+        with INVALID_INPUT if the answer does not fit the question's schema, which
+        leaves the question open, or NOT_WAITING.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """Many of the calls above in few messages, which is several times faster.
         Each command gets one reply, in any order. After a reconnect, send the
@@ -218,6 +232,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.Decide,
                     request_deserializer=agentreach_dot_v1_dot_executor__pb2.DecideRequest.FromString,
                     response_serializer=agentreach_dot_v1_dot_executor__pb2.DecideResponse.SerializeToString,
+            ),
+            'Answer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Answer,
+                    request_deserializer=agentreach_dot_v1_dot_executor__pb2.AnswerRequest.FromString,
+                    response_serializer=agentreach_dot_v1_dot_executor__pb2.AnswerResponse.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -450,6 +469,33 @@ class ExecutorService:
             '/agentreach.v1.ExecutorService/Decide',
             agentreach_dot_v1_dot_executor__pb2.DecideRequest.SerializeToString,
             agentreach_dot_v1_dot_executor__pb2.DecideResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Answer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agentreach.v1.ExecutorService/Answer',
+            agentreach_dot_v1_dot_executor__pb2.AnswerRequest.SerializeToString,
+            agentreach_dot_v1_dot_executor__pb2.AnswerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,11 @@ class ExecutorServiceStub:
     """Approves or rejects. Only a human may. Fails with PERMISSION_DENIED, or
     NOT_WAITING if the task has no approval open.
     """
+    Answer: _grpc.UnaryUnaryMultiCallable[_executor_pb2.AnswerRequest, _executor_pb2.AnswerResponse]
+    """Answers a question that a task shows. Its caller may, and an admin. Fails
+    with INVALID_INPUT if the answer does not fit the question's schema, which
+    leaves the question open, or NOT_WAITING.
+    """
     Session: _grpc.StreamStreamMultiCallable[_executor_pb2.SessionRequest, _executor_pb2.SessionResponse]
     """Many of the calls above in few messages, which is several times faster.
     Each command gets one reply, in any order. After a reconnect, send the
@@ -105,6 +110,11 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     Decide: _aio.UnaryUnaryMultiCallable[_executor_pb2.DecideRequest, _executor_pb2.DecideResponse]  # type: ignore[assignment]
     """Approves or rejects. Only a human may. Fails with PERMISSION_DENIED, or
     NOT_WAITING if the task has no approval open.
+    """
+    Answer: _aio.UnaryUnaryMultiCallable[_executor_pb2.AnswerRequest, _executor_pb2.AnswerResponse]  # type: ignore[assignment]
+    """Answers a question that a task shows. Its caller may, and an admin. Fails
+    with INVALID_INPUT if the answer does not fit the question's schema, which
+    leaves the question open, or NOT_WAITING.
     """
     Session: _aio.StreamStreamMultiCallable[_executor_pb2.SessionRequest, _executor_pb2.SessionResponse]  # type: ignore[assignment]
     """Many of the calls above in few messages, which is several times faster.
@@ -195,6 +205,17 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_executor_pb2.DecideResponse, _abc.Awaitable[_executor_pb2.DecideResponse]]:
         """Approves or rejects. Only a human may. Fails with PERMISSION_DENIED, or
         NOT_WAITING if the task has no approval open.
+        """
+
+    @_abc_1.abstractmethod
+    def Answer(
+        self,
+        request: _executor_pb2.AnswerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.AnswerResponse, _abc.Awaitable[_executor_pb2.AnswerResponse]]:
+        """Answers a question that a task shows. Its caller may, and an admin. Fails
+        with INVALID_INPUT if the answer does not fit the question's schema, which
+        leaves the question open, or NOT_WAITING.
         """
 
     @_abc_1.abstractmethod

@@ -49,6 +49,27 @@ NAME_MATCH_SIMILAR: NameMatch.ValueType  # 4
 """The same but for word forms or one typo."""
 Global___NameMatch: _TypeAlias = NameMatch  # noqa: Y015
 
+class _SearchMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SearchModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SearchMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SEARCH_MODE_UNSPECIFIED: _SearchMode.ValueType  # 0
+    SEARCH_MODE_LEXICAL: _SearchMode.ValueType  # 1
+    """By words alone."""
+    SEARCH_MODE_HYBRID: _SearchMode.ValueType  # 2
+    """By words and by meaning."""
+
+class SearchMode(_SearchMode, metaclass=_SearchModeEnumTypeWrapper): ...
+
+SEARCH_MODE_UNSPECIFIED: SearchMode.ValueType  # 0
+SEARCH_MODE_LEXICAL: SearchMode.ValueType  # 1
+"""By words alone."""
+SEARCH_MODE_HYBRID: SearchMode.ValueType  # 2
+"""By words and by meaning."""
+Global___SearchMode: _TypeAlias = SearchMode  # noqa: Y015
+
 @_typing.final
 class Provider(_message.Message):
     """An agent process that offers the skill of a plan."""
@@ -508,3 +529,170 @@ class ListSkillsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListSkillsResponse: _TypeAlias = ListSkillsResponse  # noqa: Y015
+
+@_typing.final
+class SearchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    WITH_INPUT_SCHEMAS_FIELD_NUMBER: _builtins.int
+    query: _builtins.str
+    """At most 4,000 characters."""
+    top_k: _builtins.int
+    """At most 100. 0: 5."""
+    source: _builtins.str
+    """As in PreviewRequest."""
+    with_input_schemas: _builtins.bool
+    """Fill in SkillSummary.input_schema_json, as a tool definition needs."""
+    def __init__(
+        self,
+        *,
+        query: _builtins.str = ...,
+        top_k: _builtins.int = ...,
+        source: _builtins.str = ...,
+        with_input_schemas: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["query", b"query", "source", b"source", "top_k", b"top_k", "with_input_schemas", b"with_input_schemas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchRequest: _TypeAlias = SearchRequest  # noqa: Y015
+
+@_typing.final
+class SkillSummary(_message.Message):
+    """Enough of a skill's newest version to choose it by."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    USAGE_HINT_FIELD_NUMBER: _builtins.int
+    AVOID_WHEN_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    TAGS_FIELD_NUMBER: _builtins.int
+    CATEGORY_FIELD_NUMBER: _builtins.int
+    ONLINE_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    INPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.str
+    description: _builtins.str
+    usage_hint: _builtins.str
+    avoid_when: _builtins.str
+    scope: _common_pb2.Scope.ValueType
+    category: _builtins.str
+    online: _builtins.bool
+    """An agent that the caller can find offers it now."""
+    score: _builtins.float
+    """Higher is better. Comparable within one answer only."""
+    input_schema_json: _builtins.str
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.str = ...,
+        description: _builtins.str = ...,
+        usage_hint: _builtins.str = ...,
+        avoid_when: _builtins.str = ...,
+        scope: _common_pb2.Scope.ValueType = ...,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+        category: _builtins.str = ...,
+        online: _builtins.bool = ...,
+        score: _builtins.float = ...,
+        input_schema_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid_when", b"avoid_when", "category", b"category", "description", b"description", "input_schema_json", b"input_schema_json", "name", b"name", "online", b"online", "scope", b"scope", "score", b"score", "tags", b"tags", "usage_hint", b"usage_hint", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SkillSummary: _TypeAlias = SkillSummary  # noqa: Y015
+
+@_typing.final
+class SearchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SKILLS_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
+    INDEXING_FIELD_NUMBER: _builtins.int
+    mode: Global___SearchMode.ValueType
+    notice: _builtins.str
+    """For people: why meaning was not used, or not for every skill."""
+    indexing: _builtins.bool
+    """The model is loading or skills are being embedded, so the same search may
+    do better later.
+    """
+    @_builtins.property
+    def skills(self) -> _containers.RepeatedCompositeFieldContainer[Global___SkillSummary]:
+        """Best first. Fewer than top_k when no more skills have anything in common
+        with the query.
+        """
+
+    def __init__(
+        self,
+        *,
+        skills: _abc.Iterable[Global___SkillSummary] | None = ...,
+        mode: Global___SearchMode.ValueType = ...,
+        notice: _builtins.str = ...,
+        indexing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indexing", b"indexing", "mode", b"mode", "notice", b"notice", "skills", b"skills"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchResponse: _TypeAlias = SearchResponse  # noqa: Y015
+
+@_typing.final
+class DescribeSkillRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The exact name."""
+    source: _builtins.str
+    """As in PreviewRequest."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeSkillRequest: _TypeAlias = DescribeSkillRequest  # noqa: Y015
+
+@_typing.final
+class DescribeSkillResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LISTING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def listing(self) -> Global___SkillListing: ...
+    def __init__(
+        self,
+        *,
+        listing: Global___SkillListing | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["listing", b"listing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["listing", b"listing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeSkillResponse: _TypeAlias = DescribeSkillResponse  # noqa: Y015

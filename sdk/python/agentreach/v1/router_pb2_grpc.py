@@ -45,6 +45,16 @@ class RouterServiceStub:
                 request_serializer=agentreach_dot_v1_dot_router__pb2.ListSkillsRequest.SerializeToString,
                 response_deserializer=agentreach_dot_v1_dot_router__pb2.ListSkillsResponse.FromString,
                 _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/agentreach.v1.RouterService/Search',
+                request_serializer=agentreach_dot_v1_dot_router__pb2.SearchRequest.SerializeToString,
+                response_deserializer=agentreach_dot_v1_dot_router__pb2.SearchResponse.FromString,
+                _registered_method=True)
+        self.DescribeSkill = channel.unary_unary(
+                '/agentreach.v1.RouterService/DescribeSkill',
+                request_serializer=agentreach_dot_v1_dot_router__pb2.DescribeSkillRequest.SerializeToString,
+                response_deserializer=agentreach_dot_v1_dot_router__pb2.DescribeSkillResponse.FromString,
+                _registered_method=True)
         self.Resolve = channel.stream_stream(
                 '/agentreach.v1.RouterService/Resolve',
                 request_serializer=agentreach_dot_v1_dot_router__pb2.ResolveRequest.SerializeToString,
@@ -71,6 +81,23 @@ class RouterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """Ranks the skills that ListSkills would list by how well they fit a request
+        in plain words. No other skill affects the answer. Fails with
+        INVALID_ARGUMENT for a blank query, and TOO_LARGE for one over the limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeSkill(self, request, context):
+        """One skill's whole manifest. Fails with UNKNOWN_SKILL, the same for a skill
+        that the caller cannot find as for one that does not exist.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Resolve(self, request_iterator, context):
         """Keeps an executor's plans current. Each subscription is answered with its
         plan, and again whenever the plan changes. After a reconnect, subscribe
@@ -92,6 +119,16 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.ListSkills,
                     request_deserializer=agentreach_dot_v1_dot_router__pb2.ListSkillsRequest.FromString,
                     response_serializer=agentreach_dot_v1_dot_router__pb2.ListSkillsResponse.SerializeToString,
+            ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=agentreach_dot_v1_dot_router__pb2.SearchRequest.FromString,
+                    response_serializer=agentreach_dot_v1_dot_router__pb2.SearchResponse.SerializeToString,
+            ),
+            'DescribeSkill': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeSkill,
+                    request_deserializer=agentreach_dot_v1_dot_router__pb2.DescribeSkillRequest.FromString,
+                    response_serializer=agentreach_dot_v1_dot_router__pb2.DescribeSkillResponse.SerializeToString,
             ),
             'Resolve': grpc.stream_stream_rpc_method_handler(
                     servicer.Resolve,
@@ -154,6 +191,60 @@ class RouterService:
             '/agentreach.v1.RouterService/ListSkills',
             agentreach_dot_v1_dot_router__pb2.ListSkillsRequest.SerializeToString,
             agentreach_dot_v1_dot_router__pb2.ListSkillsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agentreach.v1.RouterService/Search',
+            agentreach_dot_v1_dot_router__pb2.SearchRequest.SerializeToString,
+            agentreach_dot_v1_dot_router__pb2.SearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeSkill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agentreach.v1.RouterService/DescribeSkill',
+            agentreach_dot_v1_dot_router__pb2.DescribeSkillRequest.SerializeToString,
+            agentreach_dot_v1_dot_router__pb2.DescribeSkillResponse.FromString,
             options,
             channel_credentials,
             insecure,

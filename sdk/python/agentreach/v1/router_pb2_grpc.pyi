@@ -39,6 +39,15 @@ class RouterServiceStub:
     """
     ListSkills: _grpc.UnaryUnaryMultiCallable[_router_pb2.ListSkillsRequest, _router_pb2.ListSkillsResponse]
     """Lists the skills that a caller can find, in order of name."""
+    Search: _grpc.UnaryUnaryMultiCallable[_router_pb2.SearchRequest, _router_pb2.SearchResponse]
+    """Ranks the skills that ListSkills would list by how well they fit a request
+    in plain words. No other skill affects the answer. Fails with
+    INVALID_ARGUMENT for a blank query, and TOO_LARGE for one over the limit.
+    """
+    DescribeSkill: _grpc.UnaryUnaryMultiCallable[_router_pb2.DescribeSkillRequest, _router_pb2.DescribeSkillResponse]
+    """One skill's whole manifest. Fails with UNKNOWN_SKILL, the same for a skill
+    that the caller cannot find as for one that does not exist.
+    """
     Resolve: _grpc.StreamStreamMultiCallable[_router_pb2.ResolveRequest, _router_pb2.ResolveResponse]
     """Keeps an executor's plans current. Each subscription is answered with its
     plan, and again whenever the plan changes. After a reconnect, subscribe
@@ -56,6 +65,15 @@ class RouterServiceAsyncStub(RouterServiceStub):
     """
     ListSkills: _aio.UnaryUnaryMultiCallable[_router_pb2.ListSkillsRequest, _router_pb2.ListSkillsResponse]  # type: ignore[assignment]
     """Lists the skills that a caller can find, in order of name."""
+    Search: _aio.UnaryUnaryMultiCallable[_router_pb2.SearchRequest, _router_pb2.SearchResponse]  # type: ignore[assignment]
+    """Ranks the skills that ListSkills would list by how well they fit a request
+    in plain words. No other skill affects the answer. Fails with
+    INVALID_ARGUMENT for a blank query, and TOO_LARGE for one over the limit.
+    """
+    DescribeSkill: _aio.UnaryUnaryMultiCallable[_router_pb2.DescribeSkillRequest, _router_pb2.DescribeSkillResponse]  # type: ignore[assignment]
+    """One skill's whole manifest. Fails with UNKNOWN_SKILL, the same for a skill
+    that the caller cannot find as for one that does not exist.
+    """
     Resolve: _aio.StreamStreamMultiCallable[_router_pb2.ResolveRequest, _router_pb2.ResolveResponse]  # type: ignore[assignment]
     """Keeps an executor's plans current. Each subscription is answered with its
     plan, and again whenever the plan changes. After a reconnect, subscribe
@@ -82,6 +100,27 @@ class RouterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_router_pb2.ListSkillsResponse, _abc.Awaitable[_router_pb2.ListSkillsResponse]]:
         """Lists the skills that a caller can find, in order of name."""
+
+    @_abc_1.abstractmethod
+    def Search(
+        self,
+        request: _router_pb2.SearchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.SearchResponse, _abc.Awaitable[_router_pb2.SearchResponse]]:
+        """Ranks the skills that ListSkills would list by how well they fit a request
+        in plain words. No other skill affects the answer. Fails with
+        INVALID_ARGUMENT for a blank query, and TOO_LARGE for one over the limit.
+        """
+
+    @_abc_1.abstractmethod
+    def DescribeSkill(
+        self,
+        request: _router_pb2.DescribeSkillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_router_pb2.DescribeSkillResponse, _abc.Awaitable[_router_pb2.DescribeSkillResponse]]:
+        """One skill's whole manifest. Fails with UNKNOWN_SKILL, the same for a skill
+        that the caller cannot find as for one that does not exist.
+        """
 
     @_abc_1.abstractmethod
     def Resolve(

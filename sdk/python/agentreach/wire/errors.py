@@ -37,6 +37,7 @@ CODES: Mapping[str, str] = {
     "NO_PROVIDER": "FAILED_PRECONDITION",
     "AGENT_LOST": "ABORTED",
     "OUTCOME_UNKNOWN": "ABORTED",
+    "NO_ANSWER": "DEADLINE_EXCEEDED",
     "TIMEOUT": "DEADLINE_EXCEEDED",
     "CANCELLED": "CANCELLED",
     # The mesh is at fault.

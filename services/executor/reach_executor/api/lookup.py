@@ -71,9 +71,12 @@ class Lookup:
 
     async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
         found = await self.find(task_id, asker)
-        if found is None or not await self._may_see(found.task, asker):
-            raise not_found(task_id)
-        return found
+        if found is not None:
+            task = found.task
+            shown = asker.caller.may_see_call(task.request.caller.subject, task.skill)
+            if shown or await self.is_caller(task, asker):
+                return found
+        raise not_found(task_id)
 
     async def at_owner(
         self, found: queries.Stored, asker: Asker, ask: Callable[[Peer], Awaitable[T]]
@@ -90,9 +93,9 @@ class Lookup:
         await asyncio.sleep(RETRY_S)
         return None
 
-    async def _may_see(self, task: Task, asker: Asker) -> bool:
+    async def is_caller(self, task: Task, asker: Asker) -> bool:
         caller, origin = asker.caller, task.request.origin
-        if caller.may_see_call(task.request.caller.subject, task.skill):
+        if task.request.caller.subject == caller.subject:
             return True
         # After a failover, the parent's new agent takes over the calls that the old one made.
         parent = origin and await self.find(origin.parent_id, asker)

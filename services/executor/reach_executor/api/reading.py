@@ -35,6 +35,7 @@ class Reading:
 
     async def get(self, task_id: str, wait_ms: int, asker: Asker) -> Task | executor_pb2.Task:
         wait = _Wait(wait_ms)
+        asked_before: set[str] | None = None
 
         async def ask(peer: Peer) -> executor_pb2.GetTaskResponse:
             request = executor_pb2.GetTaskRequest(task_id=task_id, wait_ms=wait.for_peer_ms)
@@ -49,7 +50,8 @@ class Reading:
                 return found.committed
             if found.task.ended_at_us:
                 return await self._lookup.read(asker, partial(queries.with_output, task=found.task))
-            if not wait.left_s:
+            asked_before = found.task.question_ids if asked_before is None else asked_before
+            if not wait.left_s or found.task.question_ids - asked_before:
                 return found.task
             answer = await self._lookup.at_owner(found, asker, ask)
             if answer and answer.task.ended_at_ms:

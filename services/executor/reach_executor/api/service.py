@@ -79,6 +79,9 @@ class ExecutorService:
     async def decide(self, request: pb.DecideRequest, caller: Caller) -> pb.DecideResponse:
         return pb.DecideResponse(task=await self.steering.decide(request, _asker(caller)))
 
+    async def answer(self, request: pb.AnswerRequest, caller: Caller) -> pb.AnswerResponse:
+        return pb.AnswerResponse(task=await self.steering.answer(request, _asker(caller)))
+
     async def session(self, stream: SessionStream, caller: Caller) -> None:
         await Session(stream, caller, self.submitting, self.reading, self.journal).run()
 

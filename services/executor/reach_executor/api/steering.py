@@ -1,4 +1,4 @@
-"""What people do to a task after it was accepted: cancel, approve and reject."""
+"""What people do to a task after it was accepted: cancel, approve, reject and answer."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_PAYLOAD_BYTES, MAX_TEXT_CHARS
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer, not_found
-from reach_executor.core import approvals, inputs, messages
+from reach_executor.core import approvals, inputs, messages, questions
 from reach_executor.core.task import Task
 from reach_executor.engine import Engine
 from reach_executor.journal import Journal
@@ -36,10 +36,7 @@ class Steering:
         while True:
             found = await self._lookup.visible(request.task_id, asker)
             task = found.task
-            only_audits = not (
-                task.request.caller.subject == caller.subject or caller.owns(task.skill)
-            )
-            if only_audits and caller.has_role("auditor"):
+            if not (caller.owns(task.skill) or await self._lookup.is_caller(task, asker)):
                 raise ReachError("PERMISSION_DENIED", "an auditor may read a task, not cancel it")
             if isinstance(found, Live):
                 reason = f": {request.reason[:MAX_TEXT_CHARS]}" if request.reason else ""
@@ -75,6 +72,25 @@ class Steering:
                 return answer.task
             patience.check()
 
+    async def answer(self, request: executor_pb2.AnswerRequest, asker: Asker) -> executor_pb2.Task:
+        async def ask(peer: Peer) -> executor_pb2.AnswerResponse:
+            return await peer.stub.Answer(request, metadata=peer.metadata, timeout=PEER_TIMEOUT_S)
+
+        caller, patience = asker.caller, Patience()
+        while True:
+            found = await self._lookup.visible(request.task_id, asker)
+            if not (caller.has_role("admin") or await self._lookup.is_caller(found.task, asker)):
+                raise ReachError("PERMISSION_DENIED", "only the task's caller may answer it")
+            wait = questions.find_open(found.task, request.question_id)
+            questions.check_answer(wait, request.answer_json)
+            if isinstance(found, Live):
+                answered = inputs.Answered(caller.subject, request.answer_json)
+                await self._commit(self._engine.live[wait.task_id], answered)
+                return messages.task_message(found.committed or found.task)
+            if reply := await self._lookup.at_owner(found, asker, ask):
+                return reply.task
+            patience.check()
+
     async def list_approvals(self, asker: Asker) -> executor_pb2.ListApprovalsResponse:
         return await self._lookup.read(asker, partial(_approvals, person=asker.caller))
 
@@ -99,7 +115,7 @@ def _approvals(connection: sa.Connection, person: Caller) -> executor_pb2.ListAp
     listed, size = executor_pb2.ListApprovalsResponse(), 0
     for task in queries.awaiting_approval(connection):
         wait = task.own_wait
-        if wait and approvals.may_see(task, wait, person):
+        if wait and not wait.question and approvals.may_see(task, wait, person):
             approval = messages.approval(wait)
             approval.payload_json = (
                 task.awaited_payload_json or queries.with_payload(connection, task).payload_json

@@ -11,7 +11,7 @@ from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MAX_SYNC_WAIT_MS
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer
 from reach_executor.api.reading import Reading
-from reach_executor.core import admission
+from reach_executor.core import admission, questions
 from reach_executor.core.task import Task
 from reach_executor.core.transitions import NEVER
 from reach_executor.engine import Engine
@@ -50,6 +50,8 @@ class Submitting:
         self, request: executor_pb2.SubmitRequest, caller: Caller, reply: Reply
     ) -> bool:
         """The usual case, without a coroutine. After False or a reply of None, call `submit`."""
+        if request.session_id or request.HasField("question"):
+            return False
         plan = self._plans.get(caller, request.skill[: admission.MAX_NAME_CHARS]).plan
         if plan is None:
             return False
@@ -59,7 +61,7 @@ class Submitting:
             # A repeat of a call that needs approval must not ask people a second time.
             if isinstance(grants, ReachError) or _involves_people(grants):
                 return False
-            self._start(task, grants, request.wait_ms, reply)
+            self._start(task, grants, request, reply)
         except ReachError:
             return False
         return True
@@ -70,6 +72,8 @@ class Submitting:
         """Every case: an unknown plan, a parent elsewhere, a repeat, a refusal."""
         if request.parent_token and (forwarded := await self._at_parent(request, asker)):
             return forwarded
+        if request.HasField("question"):
+            request = questions.as_call(request)
         task = admission.unchecked_task(request, asker.caller, new_id(), time.time_ns() // 1000)
         try:
             while True:
@@ -88,20 +92,32 @@ class Submitting:
         known = await self._with_same_key(task, asker)
         if known and known.request.caller.subject == asker.caller.subject:
             return await self._join(known, task, request.wait_ms, asker)
-        async with asker.turn():
-            plan = await self._plans.current(asker.caller, task.request.requested)
-        grants = self._gate.authorize(task, plan)
-        if isinstance(grants, ReachError):
-            raise grants
+        grants = () if request.HasField("question") else await self._authorize(task, asker)
         if known:
             return await self._join(known, task, request.wait_ms, asker)
+        if request.session_id:
+            task.history, task.preferred = await self._lookup.read(
+                asker, partial(queries.conversation, task=task)
+            )
         self._parent(request, asker.caller)  # It may have ended while we waited.
         answered = asyncio.get_running_loop().create_future()
-        self._start(task, grants, request.wait_ms, partial(settle, answered))
+        self._start(task, grants, request, partial(settle, answered))
         outcome: Task | ReachError | None = await answered
         if isinstance(outcome, ReachError):
             raise outcome
         return outcome
+
+    async def _authorize(self, task: Task, asker: Asker) -> Sequence[Grant]:
+        """Refuses only on a plan that has caught up with the registry."""
+        name = task.request.requested
+        plan = self._plans.get(asker.caller, name).plan
+        if plan and not isinstance(grants := self._gate.authorize(task, plan), ReachError):
+            return grants
+        async with asker.turn():
+            plan = await self._plans.current(asker.caller, name)
+        if isinstance(grants := self._gate.authorize(task, plan), ReachError):
+            raise grants
+        return grants
 
     def _new_task(self, request: executor_pb2.SubmitRequest, caller: Caller) -> Task:
         parent = self._parent(request, caller)
@@ -114,17 +130,24 @@ class Submitting:
         parent = self._engine.live.get(parent_id)
         return admission.check_parent(parent.task if parent else None, secret, caller)
 
-    def _start(self, task: Task, grants: Sequence[Grant], wait_ms: int, reply: Reply) -> None:
+    def _start(
+        self, task: Task, grants: Sequence[Grant], request: executor_pb2.SubmitRequest, reply: Reply
+    ) -> None:
+        """A question has no grants."""
         # A call that is being drained may still need its nested calls.
         if self._engine.stopped or (self.draining and task.request.origin is None):
             raise SHUTTING_DOWN.with_traceback(None)
         self._gate.make_room(task, grants)
-        live = Live(task)
+        live, wait_ms = Live(task), request.wait_ms
         live.reply = reply
         live.reply_at_ms = now_ms() + min(wait_ms, MAX_SYNC_WAIT_MS) if wait_ms else NEVER
         self._engine.add(live)
-        subscription = self._plans.get(task.request.caller, task.request.requested)
-        self._scheduler.place_with(live, subscription, grants)
+        if grants:
+            subscription = self._plans.get(task.request.caller, task.request.requested)
+            self._scheduler.place_with(live, subscription, grants)
+        else:
+            task.secret_fields = questions.secret_fields(request.question)
+            self._engine.apply(live, questions.asking(task, request, now_ms()))
 
     async def _with_same_key(self, task: Task, asker: Asker) -> Task | None:
         if (key := task.request.key) is None:

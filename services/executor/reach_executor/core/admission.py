@@ -29,11 +29,13 @@ def new_task(
     """`parent` has passed `check_parent`. A root task's id is its trace id, unless it joins one."""
     skill, payload, context = submit.skill, submit.payload_json or "{}", submit.context_json
     version, key, timeout_ms = submit.version, submit.idempotency_key, submit.timeout_ms
+    session_id = submit.session_id
     if not 0 < len(skill) <= MAX_NAME_CHARS or len(version) > MAX_NAME_CHARS:
         message = f"a call needs a skill; it and the version take up to {MAX_NAME_CHARS} characters"
         raise ReachError("INVALID_ARGUMENT", message)
-    if len(key) > limits.MAX_KEY_CHARS:
-        raise ReachError("TOO_LARGE", f"the key is over {limits.MAX_KEY_CHARS} characters")
+    if len(key) > limits.MAX_KEY_CHARS or len(session_id) > limits.MAX_KEY_CHARS:
+        message = f"a key or session_id takes up to {limits.MAX_KEY_CHARS} characters"
+        raise ReachError("TOO_LARGE", message)
     if timeout_ms > limits.MAX_TIMEOUT_MS:
         raise ReachError("TOO_LARGE", f"timeout_ms is over {limits.MAX_TIMEOUT_MS:,} (30 days)")
     limits.check_size("payload", payload, limits.MAX_PAYLOAD_BYTES)
@@ -67,6 +69,8 @@ def new_task(
         span_id,
         now_us,
         origin,
+        False,
+        session_id,
     )
     return Task(task_id, request, payload, deadline_ms, skill)
 
@@ -127,6 +131,7 @@ def check_same_request(known: Task, again: Task) -> None:
     """For two tasks with one key."""
     for what, first, second in (
         ("skill", known.request.requested, again.request.requested),
+        ("session_id", known.request.session_id, again.request.session_id),
         ("version", known.request.version, again.request.version),
         ("payload", _canonical(known.payload_json), _canonical(again.payload_json)),
         ("context", _canonical(known.request.context_json), _canonical(again.request.context_json)),
@@ -163,7 +168,8 @@ def _origin_below(parent: Task) -> Origin:
 
 def _nested_key(parent_id: str, submit: executor_pb2.SubmitRequest, payload: str) -> bytes:
     """Belongs to the parent task and no caller, because a replay may run on another agent."""
-    parts = (submit.skill, submit.version, _canonical(payload), _canonical(submit.context_json))
+    names = (submit.skill, submit.version, submit.session_id)
+    parts = (*names, _canonical(payload), _canonical(submit.context_json))
     digest = hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
     return f"\n{parent_id}/{digest}/{submit.occurrence}".encode()
 

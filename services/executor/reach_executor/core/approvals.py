@@ -9,7 +9,7 @@ from reach_model.decision import Grant
 from reach_model.identity import Caller
 
 
-def needed(task: Task, grant: Grant, now_ms: int) -> inputs.NeedsApproval | None:
+def needed(task: Task, grant: Grant, now_ms: int) -> inputs.NeedsPerson | None:
     """An approver's consent under a policy also counts as the skill's confirmation."""
     policy = grant.approval_policy
     if not policy and not grant.terms.require_permission:
@@ -27,7 +27,7 @@ def needed(task: Task, grant: Grant, now_ms: int) -> inputs.NeedsApproval | None
         now_ms + grant.approval_timeout_ms,
         task.request.reason,
     )
-    return inputs.NeedsApproval(wait, grant.payload_json)
+    return inputs.NeedsPerson(wait, grant.payload_json)
 
 
 def objection(task: Task, wait: Wait, person: Caller) -> str | None:
@@ -57,7 +57,7 @@ def may_see(task: Task, wait: Wait, person: Caller) -> bool:
 def find_wait(task: Task, payload_sha256: str) -> Wait:
     """The approval that a decision on this task is about."""
     own = task.own_wait
-    waits = [own] if own else list(task.waits)
+    waits = [wait for wait in ([own] if own else task.waits) if not wait.question]
     if payload_sha256:
         waits = [wait for wait in waits if wait.payload_sha256 == payload_sha256]
     if not waits:

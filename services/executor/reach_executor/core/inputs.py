@@ -29,7 +29,7 @@ class Offline(Input, frozen=True):
     grace_ms: int
 
 
-class NeedsApproval(Input, frozen=True):
+class NeedsPerson(Input, frozen=True):
     wait: Wait
     payload_json: str
 
@@ -112,6 +112,11 @@ class Decided(Input, frozen=True):
     approver: Caller
     approve: bool
     reason: str
+
+
+class Answered(Input, frozen=True):
+    by: str
+    answer_json: str
 
 
 class WaitsBelow(Input, frozen=True):

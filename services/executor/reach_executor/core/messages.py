@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import asdict
+
 from agentreach.v1 import common_pb2, executor_pb2
 from reach_executor.core.admission import parent_proof, span_of
 from reach_executor.core.task import (
@@ -46,7 +48,9 @@ def task_fields(task: Task) -> Fields:
     if task.progress:
         fields["progress"] = {"fraction": task.progress[0], "message": task.progress[1]}
     if task.waits:
-        fields["approvals"] = map(approval, task.waits)
+        fields |= _waits_fields(task.waits)
+    if request.session_id:
+        fields["session_id"] = request.session_id
     return fields
 
 
@@ -75,6 +79,9 @@ def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
         fields["origin"] = request.origin.caller.subject
     if task.checkpoint_json:
         fields["checkpoint_json"] = task.checkpoint_json
+    if request.session_id:
+        fields["session_id"] = request.session_id
+        fields["history"] = [asdict(turn) for turn in task.history]
     if attempt.version:
         fields["version"] = attempt.version
     return fields
@@ -103,6 +110,22 @@ def approval(wait: Wait) -> executor_pb2.Approval:
     )
 
 
+def _waits_fields(waits: tuple[Wait, ...]) -> Fields:
+    questions = [
+        executor_pb2.Question(
+            text=wait.question.text,
+            schema_json=wait.question.schema_json,
+            question_id=wait.task_id,
+            asked_by=wait.caller,
+            expires_at_ms=wait.expires_at_ms,
+        )
+        for wait in waits
+        if wait.question
+    ]
+    approvals = [approval(wait) for wait in waits if not wait.question]
+    return {"approvals": approvals, "questions": questions}
+
+
 def events_page(events: Iterable[AnyEvent], *, finished: bool) -> executor_pb2.ReadEventsResponse:
     page = executor_pb2.ReadEventsResponse(finished=finished)
     add = page.events.add
@@ -123,7 +146,7 @@ def events_page(events: Iterable[AnyEvent], *, finished: bool) -> executor_pb2.R
                 "output_json": event.output_json,
                 "error": event.failure and error(event.failure),
                 "outcome_unknown": event.outcome_unknown,
-                "approvals": map(approval, event.waits),
+                **_waits_fields(event.waits),
             }
             body = {"state": changed}
         add(sequence=event.sequence, happened_at_ms=event.at_ms, **body)

@@ -30,7 +30,7 @@ def shared_slots(skill: str, attempt: Attempt, *, uses_worker: bool) -> tuple[Sl
 
 def usable_grants(
     task: Task, grants: Sequence[Grant], now_ms: int
-) -> Sequence[Grant] | inputs.NeedsApproval:
+) -> Sequence[Grant] | inputs.NeedsPerson:
     """Asks a person only if no provider that needs no approval is online."""
     cleared, first_need = [], None
     for grant in grants:
@@ -51,8 +51,9 @@ def choose(
 ) -> tuple[Grant, Provider, bool] | None:
     """The best reachable provider and whether it is busy, or None if there is none.
 
-    Best means not ejected, not yet tried, of the earliest tier, free, least loaded, and longest
-    unused, in that order. So an ejected agent still gets the calls that nobody else could take.
+    Best means not ejected, not yet tried, the conversation's own, of the earliest tier, free,
+    least loaded, and longest unused, in that order. So an ejected agent still gets the calls that
+    nobody else could take.
     """
     skill, tried, contended = task.skill, task.tried, fleet.contended
     timed_out = task.failure is not None and task.failure.reason == "TIMEOUT"
@@ -78,7 +79,8 @@ def choose(
             )
             breaker = worker.breakers.get(skill)
             ejected = breaker is not None and now_ms < breaker.ejected_until_ms
-            rank = (ejected, was_tried, grant.tier, busy, worker.load, worker.last_used)
+            stranger = worker_id != task.preferred
+            rank = (ejected, was_tried, stranger, grant.tier, busy, worker.load, worker.last_used)
             if best_rank is None or rank < best_rank:
                 best_rank, best = rank, (grant, provider, busy)
     return best

@@ -14,6 +14,7 @@ from reach_model.identity import Caller
 PENDING = executor_pb2.TASK_STATE_PENDING
 RUNNING = executor_pb2.TASK_STATE_RUNNING
 WAITING_APPROVAL = executor_pb2.TASK_STATE_WAITING_APPROVAL
+WAITING_INPUT = executor_pb2.TASK_STATE_WAITING_INPUT
 SUCCEEDED = executor_pb2.TASK_STATE_SUCCEEDED
 FAILED = executor_pb2.TASK_STATE_FAILED
 CANCELLED = executor_pb2.TASK_STATE_CANCELLED
@@ -65,6 +66,18 @@ class Request(Struct, frozen=True, array_like=True, gc=False):
     origin: Origin | None = None
     # Waits for a provider until its deadline, not only for the usual grace.
     patient: bool = False
+    session_id: str = ""
+
+
+class Turn(Struct, frozen=True, array_like=True, gc=False):
+    task_id: str
+    payload_json: str
+    output_json: str
+
+
+class Question(Struct, frozen=True, array_like=True, gc=False):
+    text: str
+    schema_json: str
 
 
 class Attempt(Struct, frozen=True, array_like=True, gc=False):
@@ -91,7 +104,7 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Wait(Struct, frozen=True, array_like=True, gc=False):
-    """An approval that a task needs."""
+    """What a task needs from a person: an approval, or the answer to its question."""
 
     task_id: str
     skill: str
@@ -101,6 +114,7 @@ class Wait(Struct, frozen=True, array_like=True, gc=False):
     payload_sha256: str
     expires_at_ms: int
     reason: str
+    question: Question | None = None
 
 
 class Task(Struct, array_like=True, gc=False):
@@ -139,9 +153,18 @@ class Task(Struct, array_like=True, gc=False):
     output_json: str = ""
     failure: Failure | None = None  # the outcome, or before the end the last attempt's
 
+    history: tuple[Turn, ...] = ()
+    preferred: WorkerId | None = None  # who took the conversation's last turn
+
     @property
     def state(self) -> int:
-        return WAITING_APPROVAL if self.waits else self.phase
+        if not self.waits:
+            return self.phase
+        return WAITING_INPUT if all(wait.question for wait in self.waits) else WAITING_APPROVAL
+
+    @property
+    def question_ids(self) -> set[str]:
+        return {wait.task_id for wait in self.waits if wait.question}
 
     @property
     def own_wait(self) -> Wait | None:

@@ -222,19 +222,20 @@ def _give_up_offline(change: Change) -> None:
     _fail(change, task.failure or Failure("NO_PROVIDER", message, retryable=True))
 
 
-def _needs_approval(change: Change, need: inputs.NeedsApproval) -> None:
+def _needs_person(change: Change, need: inputs.NeedsPerson) -> None:
     task = change.task
     if not is_placeable(task):
         return
     task.offline_until_ms = 0
     task.awaited_payload_json = "" if need.payload_json == task.payload_json else need.payload_json
-    change.records.append(records.approval(task, need.wait, "requested", change.now_us))
+    if not need.wait.question:
+        change.records.append(records.approval(task, need.wait, "requested", change.now_us))
     _set_waits(change, (need.wait, *task.waits))
 
 
 def _decided(change: Change, decided: inputs.Decided) -> None:
     task, approver = change.task, decided.approver.subject
-    if (wait := task.own_wait) is None:
+    if (wait := task.own_wait) is None or wait.question:
         return
     outcome = "approved" if decided.approve else "rejected"
     record = records.approval(task, wait, outcome, change.now_us, approver, decided.reason)
@@ -246,6 +247,13 @@ def _decided(change: Change, decided: inputs.Decided) -> None:
         _set_waits(change, tuple(other for other in task.waits if other != wait), detail)
     else:
         _end(change, FAILED, Failure("APPROVAL_REJECTED", detail))
+
+
+def _answered(change: Change, answered: inputs.Answered) -> None:
+    if (wait := change.task.own_wait) and wait.question:
+        change.task.output_json = answered.answer_json
+        _end(change, SUCCEEDED, None)
+        change.records[-1].detail = f"answered by {answered.by}"
 
 
 def _waits_below(change: Change, below: inputs.WaitsBelow) -> None:
@@ -363,7 +371,9 @@ def _tick(change: Change, _: inputs.Tick) -> None:
     task, now_ms = change.task, change.now_ms
     attempt = task.running_attempt
     if wait := task.own_wait:
-        if now_ms >= wait.expires_at_ms:
+        if now_ms >= wait.expires_at_ms and wait.question:
+            _end(change, FAILED, Failure("NO_ANSWER", "nobody answered the question in time"))
+        elif now_ms >= wait.expires_at_ms:
             change.records.append(records.approval(task, wait, "expired", change.now_us))
             _end(change, FAILED, Failure("APPROVAL_EXPIRED", "nobody decided in time"))
     elif attempt and 0 < attempt.lost_until_ms <= now_ms:
@@ -397,7 +407,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Start: _start,
     inputs.Queued: _queued,
     inputs.Offline: _offline,
-    inputs.NeedsApproval: _needs_approval,
+    inputs.NeedsPerson: _needs_person,
     inputs.Refused: _refused,
     inputs.NotStarted: _not_started,
     inputs.Missing: _missing,
@@ -411,6 +421,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Misbehaved: _misbehaved,
     inputs.Cancel: _cancel,
     inputs.Decided: _decided,
+    inputs.Answered: _answered,
     inputs.WaitsBelow: _waits_below,
     inputs.Tick: _tick,
 }

@@ -7,13 +7,23 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from agentreach.wire.limits import BATCH_BYTES
-from reach_executor.core.task import SUCCEEDED, WAITING_APPROVAL, AnyEvent, StateChanged, Task
+from agentreach.wire.limits import BATCH_BYTES, MAX_HISTORY_BYTES, MAX_HISTORY_TURNS
+from reach_executor.core.task import (
+    SUCCEEDED,
+    WAITING_APPROVAL,
+    AnyEvent,
+    StateChanged,
+    Task,
+    Turn,
+    WorkerId,
+)
 from reach_executor.store.schema import (
     NOT_SUCCEEDED,
+    conversation_key,
     decode_events,
     decode_task,
     executors,
+    restore_inputs,
     slots,
     task_log,
     tasks,
@@ -50,10 +60,9 @@ def by_key(connection: sa.Connection, key: bytes) -> Task | None:
 
 
 def with_payload(connection: sa.Connection, task: Task) -> Task:
-    first = sa.select(task_log.c.payload).where(task_log.c.task_id == task.id)
-    payload = connection.scalar(first.order_by(task_log.c.last_sequence).limit(1))
-    task.payload_json = (payload or b"").decode()
-    return task
+    first = sa.select(task_log.c.inputs).where(task_log.c.task_id == task.id)
+    inputs = connection.scalar(first.order_by(task_log.c.last_sequence).limit(1))
+    return restore_inputs(task, inputs) if inputs else task  # It may just have been pruned.
 
 
 def with_output(connection: sa.Connection, task: Task) -> Task:
@@ -67,14 +76,26 @@ def with_output(connection: sa.Connection, task: Task) -> Task:
 def unfinished(connection: sa.Connection, ids: Collection[str]) -> list[Task]:
     """With their payloads."""
     joined = tasks.join(task_log, task_log.c.task_id == tasks.c.id)
-    query = sa.select(tasks.c.snapshot, task_log.c.payload).select_from(joined)
-    loaded = []
-    for row in connection.execute(
-        query.where(tasks.c.id.in_(ids), task_log.c.payload.is_not(None))
-    ):
-        loaded.append(task := decode_task(row.snapshot))
-        task.payload_json = row.payload.decode()
-    return loaded
+    query = sa.select(tasks.c.snapshot, task_log.c.inputs).select_from(joined)
+    rows = connection.execute(query.where(tasks.c.id.in_(ids), task_log.c.inputs.is_not(None)))
+    return [restore_inputs(decode_task(row.snapshot), row.inputs) for row in rows]
+
+
+def conversation(connection: sa.Connection, task: Task) -> tuple[tuple[Turn, ...], WorkerId | None]:
+    """The turns before this one, and who took the last."""
+    query = sa.select(tasks.c.snapshot).where(
+        tasks.c.conversation == conversation_key(task), tasks.c.state == SUCCEEDED
+    )
+    turns: list[Turn] = []
+    size, preferred = 0, None
+    for row in connection.scalars(query.order_by(tasks.c.id.desc()).limit(MAX_HISTORY_TURNS)).all():
+        earlier = with_output(connection, with_payload(connection, decode_task(row)))
+        preferred = preferred or (earlier.attempt.worker if earlier.attempt else None)
+        size += len(earlier.payload_json.encode()) + len(earlier.output_json.encode())
+        if size > MAX_HISTORY_BYTES:
+            break
+        turns.append(Turn(earlier.id, earlier.payload_json, earlier.output_json))
+    return tuple(reversed(turns)), preferred
 
 
 def events_after(connection: sa.Connection, task_id: str, sequence: int) -> list[AnyEvent]:

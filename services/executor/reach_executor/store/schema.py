@@ -1,11 +1,12 @@
 """The executor's tables, and how tasks and events are encoded in them."""
 
+import hashlib
 from pathlib import Path
 
 import msgspec
 import sqlalchemy as sa
 
-from reach_executor.core.task import SUCCEEDED, AnyEvent, Task
+from reach_executor.core.task import SUCCEEDED, AnyEvent, Task, Turn
 from reach_server.sql import Name
 
 MIGRATIONS = Path(__file__).parent / "migrations"
@@ -15,6 +16,7 @@ metadata = sa.MetaData()
 
 # A literal, because a database only uses a partial index for a query that repeats its condition.
 NOT_SUCCEEDED = sa.text(f"state <> {SUCCEEDED}")
+IN_CONVERSATION = sa.text("conversation IS NOT NULL")
 
 tasks = sa.Table(
     "tasks",
@@ -24,12 +26,20 @@ tasks = sa.Table(
     sa.Column("caller", Name, nullable=False),
     sa.Column("skill", Name, nullable=False),
     sa.Column("root_id", Name),
+    sa.Column("conversation", sa.LargeBinary),
     sa.Column("owner", Name, nullable=False),
     sa.Column("state", sa.SmallInteger, nullable=False),
     sa.Column("ended_at_ms", sa.BigInteger, nullable=False),
-    # Rewritten at every change, so the payload and the output are in the log instead.
+    # Rewritten at every change, so the inputs and the output are in the log instead.
     sa.Column("snapshot", sa.LargeBinary, nullable=False),
     sa.Index("tasks_by_key", "call_key", unique=True),
+    sa.Index(
+        "tasks_by_conversation",
+        "conversation",
+        "id",
+        sqlite_where=IN_CONVERSATION,
+        postgresql_where=IN_CONVERSATION,
+    ),
     sa.Index("tasks_by_caller", "caller", "id"),
     sa.Index("tasks_by_skill", "skill", "id"),
     sa.Index(
@@ -37,14 +47,14 @@ tasks = sa.Table(
     ),
 )
 
-# One row for the events that a commit added to a task. Its first row also holds the payload.
+# One row for the events that a commit added to a task. Its first row also holds the inputs.
 task_log = sa.Table(
     "task_log",
     metadata,
     sa.Column("task_id", Name, primary_key=True),
     sa.Column("last_sequence", sa.Integer, primary_key=True),
     sa.Column("events", sa.LargeBinary, nullable=False),
-    sa.Column("payload", sa.LargeBinary),
+    sa.Column("inputs", sa.LargeBinary),
 )
 
 slots = sa.Table(
@@ -73,10 +83,35 @@ outbox = sa.Table(
     sa.Column("batch", sa.LargeBinary, nullable=False),
 )
 
+
+class _Inputs(msgspec.Struct, array_like=True, gc=False):
+    """What is large in a task and never changes."""
+
+    payload_json: str
+    history: tuple[Turn, ...] = ()
+
+
+_decode_inputs = msgspec.msgpack.Decoder(_Inputs).decode
 encode = msgspec.msgpack.Encoder().encode
 decode_task = msgspec.msgpack.Decoder(Task).decode
 decode_events = msgspec.msgpack.Decoder(list[AnyEvent]).decode
 
 
 def encode_task(task: Task) -> bytes:
-    return encode(msgspec.structs.replace(task, payload_json="", output_json=""))
+    return encode(msgspec.structs.replace(task, payload_json="", output_json="", history=()))
+
+
+def encode_inputs(task: Task) -> bytes:
+    return encode(_Inputs(task.payload_json, task.history))
+
+
+def restore_inputs(task: Task, stored: bytes) -> Task:
+    inputs = _decode_inputs(stored)
+    task.payload_json, task.history = inputs.payload_json, inputs.history
+    return task
+
+
+def conversation_key(task: Task) -> bytes:
+    """Apart for each caller and skill, so that neither can read another's turns."""
+    names = (task.request.caller.subject, task.skill, task.request.session_id)
+    return hashlib.sha256(encode(names)).digest()

@@ -14,7 +14,9 @@ from reach_executor.core.task import AnyEvent, Task
 from reach_executor.core.transitions import Change
 from reach_executor.store import queries
 from reach_executor.store.schema import (
+    conversation_key,
     encode,
+    encode_inputs,
     encode_task,
     executors,
     outbox,
@@ -108,7 +110,7 @@ class Commit:
                 task_id,
                 page[-1].sequence,
                 encode(page),
-                latest[task_id].payload_json.encode() if task_id in new else None,
+                encode_inputs(latest[task_id]) if task_id in new else None,
             )
             for task_id, page in events.items()
             if page
@@ -126,6 +128,7 @@ class Commit:
             request.caller.subject,
             task.skill,
             request.origin and request.origin.root_id,
+            conversation_key(task) if request.session_id else None,
             self._owner,
             task.state,
             task.ended_at_us // 1000,

@@ -9,6 +9,7 @@ from agentreach.v1 import agent_pb2, executor_pb2
 from agentreach.wire.batcher import Batcher
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
+from agentreach.wire.limits import MAX_HISTORY_BYTES
 from agentreach.wire.tasks import first_to_end
 from reach_executor.core import inputs, messages, records, reports
 from reach_executor.core.fleet import Fleet
@@ -92,6 +93,7 @@ class Attached:
         if link := self._links.get(attempt.worker):
             fields = messages.dispatch_fields(live.task, payload_json, now_ms())
             size = len(payload_json) + len(live.task.checkpoint_json)
+            size += MAX_HISTORY_BYTES if live.task.history else 0
             link.outgoing.put(("dispatches", fields), size + len(live.task.request.context_json))
         else:
             self._engine.apply(live, inputs.NotStarted(attempt.number, "has disconnected"))

@@ -20,7 +20,7 @@ from reach_model.endpoints import parse
 
 CONNECT_TIMEOUT_S = 3.0
 # Common servers refuse longer header lines. Without its checkpoint an attempt starts afresh.
-MAX_CHECKPOINT_HEADER_CHARS = 7 * KIB
+MAX_HEADER_CHARS = 7 * KIB
 _TEXT_HEADERS = {
     "task_id": "Reach-Task-Id",
     "attempt": "Reach-Attempt",
@@ -29,6 +29,7 @@ _TEXT_HEADERS = {
     "caller": "Reach-Caller",
     "caller_kind": "Reach-Caller-Kind",
     "origin": "Reach-Origin",
+    "session_id": "Reach-Session-Id",
     "timeout_ms": "Reach-Timeout-Ms",
     "dispatch_token": "Reach-Dispatch-Token",
     "traceparent": "traceparent",
@@ -135,9 +136,21 @@ def _headers(dispatch: Fields) -> dict[str, str]:
     headers["Idempotency-Key"] = dispatch["task_id"]
     headers["Reach-Context"] = _ascii_json(dispatch.get("context_json", "{}"))
     checkpoint = _ascii_json(dispatch.get("checkpoint_json", "null"))
-    if checkpoint != "null" and len(checkpoint) <= MAX_CHECKPOINT_HEADER_CHARS:
+    if checkpoint != "null" and len(checkpoint) <= MAX_HEADER_CHARS:
         headers["Reach-Checkpoint"] = checkpoint
+    if "history" in dispatch:
+        headers["Reach-History"] = _latest_that_fit(dispatch["history"])
     return headers
+
+
+def _latest_that_fit(history: list[Fields]) -> str:
+    turns: list[str] = []
+    for turn in reversed(history):
+        text = _ascii_json(f'{{"payload":{turn["payload_json"]},"output":{turn["output_json"]}}}')
+        if sum(map(len, turns)) + len(text) > MAX_HEADER_CHARS:
+            break
+        turns.insert(0, text)
+    return f"[{','.join(turns)}]"
 
 
 def _ascii_json(text: str) -> str:

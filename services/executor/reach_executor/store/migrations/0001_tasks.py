@@ -17,6 +17,7 @@ def upgrade() -> None:
         sa.Column("caller", Name, nullable=False),
         sa.Column("skill", Name, nullable=False),
         sa.Column("root_id", Name),
+        sa.Column("conversation", sa.LargeBinary),
         sa.Column("owner", Name, nullable=False),
         sa.Column("state", sa.SmallInteger, nullable=False),
         sa.Column("ended_at_ms", sa.BigInteger, nullable=False),
@@ -25,6 +26,14 @@ def upgrade() -> None:
     op.create_index("tasks_by_key", "tasks", ["call_key"], unique=True)
     op.create_index("tasks_by_caller", "tasks", ["caller", "id"])
     op.create_index("tasks_by_skill", "tasks", ["skill", "id"])
+    where = sa.text("conversation IS NOT NULL")
+    op.create_index(
+        "tasks_by_conversation",
+        "tasks",
+        ["conversation", "id"],
+        sqlite_where=where,
+        postgresql_where=where,
+    )
     where = sa.text("state <> 5")
     op.create_index(
         "tasks_by_state", "tasks", ["state", "id"], sqlite_where=where, postgresql_where=where
@@ -34,7 +43,7 @@ def upgrade() -> None:
         sa.Column("task_id", Name, primary_key=True),
         sa.Column("last_sequence", sa.Integer, primary_key=True),
         sa.Column("events", sa.LargeBinary, nullable=False),
-        sa.Column("payload", sa.LargeBinary),
+        sa.Column("inputs", sa.LargeBinary),
     )
     op.create_table(
         "slots",

@@ -108,6 +108,14 @@ async def test_every_filter_and_caller_gets_what_a_plain_scan_gives(audit, monke
         assert await audit.query(viewer, page_size=15, **filters) == expected, (viewer, filters)
 
 
+async def test_many_quiet_series_are_found_behind_a_busy_one(audit, monkeypatch):
+    monkeypatch.setattr(queries, "RECENT_RECORDS", 8)
+    quiet = (Record(caller="ann", skill=f"s{n}", happened_at_ms=n) for n in range(1, 13))
+    await audit.append(*quiet, *(Record(caller="bob", happened_at_ms=50) for _ in range(9)))
+    found = await audit.query(Caller("ann"), page_size=3)
+    assert [record.sequence for record in found] == list(range(12, 0, -1))
+
+
 async def test_a_page_of_large_records_holds_fewer(audit):
     await audit.append(*(Record(input_json="1" * size) for size in (4 * MIB, MIB, MIB, MIB)))
     assert [[r.sequence for r in page] for page in await audit.pages()] == [[4, 3], [2], [1]]

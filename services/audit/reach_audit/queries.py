@@ -1,6 +1,7 @@
 """Finds a page of records, newest first, at a cost that does not grow with their number."""
 
 import re
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -47,17 +48,17 @@ def _locate(
     if ids or not names:
         visible = [_in_series(records.c.series, names)] if names else []
         return _fetch(connection, _positions.where(*ids, *period, *visible).limit(count))
-    recent = (
-        _positions.add_columns(records.c.series).where(*period).limit(RECENT_RECORDS).subquery()
-    )
-    found = _fetch(
-        connection,
-        sa.select(recent.c.at_ms, recent.c.sequence)
-        .where(_in_series(recent.c.series, names))
-        .order_by(recent.c.at_ms.desc(), recent.c.sequence.desc())
-        .limit(count),
-    )
+    found = _among_newest(connection, period, names, count)
     return found if len(found) == count else _merge_series(connection, period, names, count)
+
+
+def _among_newest(
+    connection: sa.Connection, period: list[Condition], names: list[Condition], count: int
+) -> list[Position]:
+    window = _positions.add_columns(records.c.series).where(*period).limit(RECENT_RECORDS)
+    at_ms, sequence, series_id = window.subquery().c
+    matches = sa.select(at_ms, sequence).where(_in_series(series_id, names))
+    return _fetch(connection, matches.order_by(at_ms.desc(), sequence.desc()).limit(count))
 
 
 def _merge_series(
@@ -72,7 +73,13 @@ def _merge_series(
     ).limit(count)
     found: list[Position] = []
     with connection.execute(candidates) as rows:
-        for series_id, newest_ms in rows:
+        leading = rows.fetchmany(count)
+        if len(leading) == count and leading[-1].newest is not None:
+            # Many series that went quiet together: one window costs less than a read of each.
+            until_then = [records.c.at_ms <= leading[0].newest, *period]
+            if len(page := _among_newest(connection, until_then, names, count)) == count:
+                return page
+        for series_id, newest_ms in chain(leading, rows):
             oldest = found[-1][0] if len(found) == count else BEFORE_ALL
             if newest_ms is None or newest_ms < oldest:
                 break

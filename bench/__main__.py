@@ -62,8 +62,8 @@ def _arguments() -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=usual, metavar="ROW", help=", ".join(ROWS))
     add("--in-flight", nargs="+", type=_positive(int), default=[1, 64, 256], help="open calls")
     add("--rounds", type=_positive(int), default=3, help="of every row")
-    add("--seconds", type=_positive(float), default=2.0, help="of each measurement")
-    add("--warm-up", type=_positive(float), default=0.7, help="seconds before each measurement")
+    add("--seconds", type=_positive(float), default=1.5, help="of each measurement")
+    add("--warm-up", type=_positive(float), default=0.5, help="seconds before each measurement")
     # Not the temporary folder, which is often in memory and makes fsync free.
     add("--dir", type=Path, default=TOOLS, help="a folder on the disk to measure")
     return parser.parse_args()

@@ -26,7 +26,7 @@ _FIELDS = Record.DESCRIPTOR.fields_by_number
 _hashed_values = attrgetter(
     *(_FIELDS[n].name for n in sorted(_FIELDS) if _FIELDS[n].name != "hash")
 )
-pack = msgspec.msgpack.Encoder(enc_hook=list).encode
+pack = msgspec.msgpack.Encoder(enc_hook=lambda repeated: repeated[:]).encode
 
 
 class Link(NamedTuple):

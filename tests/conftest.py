@@ -27,6 +27,7 @@ def _no_ambient_mesh(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("REACH_")]:
             patch.delenv(name)
         patch.setenv("REACH_DEV_DIR", str(tmp_path_factory.mktemp("dev")))
+        patch.setenv("REACH_SEARCH_MODEL", "off")
         yield
 
 
@@ -52,6 +53,7 @@ def new_mesh(etcd, tmp_path_factory):
 
     def make(settings=None, **options):
         settings = {"REACH_ETCD_PREFIX": f"/mesh-{next(_numbers)}/", **(settings or {})}
+        settings.setdefault("REACH_SEARCH_MODEL", "off")
         options.setdefault("etcd", etcd.address)
         return LocalMesh(tmp_path_factory.mktemp("mesh"), settings=settings, **options)
 

@@ -18,7 +18,7 @@ from agentreach.v1.audit_pb2_grpc import AuditServiceStub
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import CLIENT_OPTIONS, bearer
 from bench.systems import Client, Config, Payload, Site
-from reach_cli.local.mesh import LocalMesh
+from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
 from reach_model.files import parse_documents
 from tools.daemons import ask_http
 from tools.servers import Etcd, Postgres
@@ -40,7 +40,13 @@ def deploy(site: Site) -> None:
         postgres = site.cleanup.enter_context(Postgres(site.directory))
         site.pids["postgres"], database = postgres.pid, postgres.create_database()
     mesh = site.cleanup.enter_context(
-        LocalMesh(site.directory, etcd=etcd.address, database=database, services=SERVICES)
+        LocalMesh(
+            site.directory,
+            etcd=etcd.address,
+            database=database,
+            services=SERVICES,
+            settings=WITHOUT_MODEL,
+        )
     )
     site.pids |= {process.service: process.pid for process in mesh.processes}
     site.config |= {

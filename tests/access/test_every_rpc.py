@@ -85,6 +85,8 @@ RULES = {
     "GetAnchor": ({"service"}, lambda w: {}),
     "Preview": ({"agent", "admin"}, lambda w: {"source": w.caller.subject, "skill": w.skill}),
     "ListSkills": ({"agent", "admin"}, lambda w: {"source": w.caller.subject}),
+    "Search": ({"agent", "admin"}, lambda w: {"source": w.caller.subject, "query": w.skill}),
+    "DescribeSkill": ({"agent", "admin"}, lambda w: {"source": w.caller.subject, "name": w.skill}),
     "Resolve": ({"service"}, lambda w: {"sync_id": 1}),
     "Submit": ({"agent", "admin"}, lambda w: {"skill": w.skill}),
     "GetTask": (VIEWERS, lambda w: {"task_id": task(w)}),

@@ -14,7 +14,7 @@ import typer
 from reach_cli import options
 from reach_cli.demo.stage import Analyst, throwaway_etcd
 from reach_cli.demo.story import Story
-from reach_cli.local.mesh import LocalMesh
+from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
 from reach_cli.local.signals import interrupt_on_stop_signals
 from reach_cli.output import elapsed
 from reach_cli.terminal import Styled, say
@@ -41,7 +41,7 @@ def demo(
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reach-demo-")))
         etcd = program and stack.enter_context(throwaway_etcd(Path(program), directory))
-        mesh = LocalMesh(directory, etcd=etcd)
+        mesh = LocalMesh(directory, etcd=etcd, settings=WITHOUT_MODEL)
         stack.callback(mesh.kill)
         analysts = {}
         for name in ANALYSTS:

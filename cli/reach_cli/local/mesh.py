@@ -14,6 +14,8 @@ SERVICES = ("registry", "gateway", "router", "executor", "audit")
 STOP_ORDER = (("gateway", "executor"), ("router", "audit"), ("registry",))
 PORTS_PER_SERVICE = 2  # its own, then its /metrics
 PORT_COUNT = PORTS_PER_SERVICE * len(SERVICES)
+# Settings for a mesh that is to download nothing and spend no time on embeddings.
+WITHOUT_MODEL = {"REACH_SEARCH_MODEL": "off"}
 # A shell may hold these for another mesh; this one is on loopback, in clear text.
 _NOT_INHERITED = ("REACH_CA_FILE", "REACH_CERT_FILE", "REACH_KEY_FILE", "REACH_PUBLIC_ADDRESS")
 

@@ -1,5 +1,5 @@
+from reach_router.search.settings import SearchSettings
 from reach_router.service import serve
 from reach_server.process import run_service
-from reach_server.settings import ServiceSettings
 
-run_service("router", ServiceSettings, serve)
+run_service("router", SearchSettings, serve)

@@ -37,18 +37,26 @@ class Planner:
         return plan
 
     def listing(self, name: str) -> router_pb2.SkillListing | None:
-        if not self._declarations(name):
+        if (listed := self.listed_declaration(name)) is None:
             return None
         part = self._part(name)
         by_version = sorted(part.skills, key=lambda skill: parse_version(skill.version))
         listing = router_pb2.SkillListing(
-            skill=by_version[-1],
+            skill=self._catalogue.supplies[name].declarations[listed],
             versions=list(dict.fromkeys(skill.version for skill in by_version)),
             agent_ids=sorted({provider.agent.agent_id for provider in part.providers}),
         )
         if not self._operates(name):
             listing.skill.ClearField("allowed_callers")
         return listing
+
+    def listed_declaration(self, name: str) -> int | None:
+        """Which of the skill's declarations its listing shows: the newest that is not private."""
+        visible = self._declarations(name)
+        if len(visible) < 2:
+            return visible[0] if visible else None
+        declarations = self._catalogue.supplies[name].declarations
+        return max(reversed(visible), key=lambda at: parse_version(declarations[at].version))
 
     def _resolve(self, requested: str) -> "tuple[str, router_pb2.NameMatch.ValueType]":
         catalogue, nothing = self._catalogue, ("", router_pb2.NAME_MATCH_UNSPECIFIED)

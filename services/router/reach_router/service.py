@@ -13,9 +13,10 @@ from reach_router.catalogue import Catalogue
 from reach_router.feed import PLANS_PER_TURN, Feed, ResolveStream
 from reach_router.planner import Planner
 from reach_router.preview import acting_as, call_of, preview
+from reach_router.search.api import Search
+from reach_router.search.settings import SearchSettings
 from reach_server import logs
 from reach_server.server import Server
-from reach_server.settings import ServiceSettings
 from reach_server.view import EntryChange, RegistryView
 
 SKILLS_PER_PAGE = 1000
@@ -25,11 +26,13 @@ SUBSCRIPTIONS = Gauge("reach_router_subscriptions", "Plans that executors subscr
 
 
 class Router:
-    def __init__(self, view: RegistryView, barrier: Barrier) -> None:
+    def __init__(self, view: RegistryView, barrier: Barrier, settings: SearchSettings) -> None:
         self._view = view
         self._barrier = barrier
         self._catalogue = Catalogue()
         self._feeds: set[Feed] = set()
+        self.finder = Search(self._catalogue, barrier, settings.search_setup())
+        self.search, self.describe_skill = self.finder.search, self.finder.describe
         view.listeners.append(self._follow)
         SKILLS.set_function(lambda: len(self._catalogue.supplies))
         SUBSCRIPTIONS.set_function(lambda: sum(len(f.subscriptions) for f in list(self._feeds)))
@@ -83,11 +86,15 @@ class Router:
             logs.warning("document_unreadable", message=error.message)
         for feed in self._feeds:
             feed.notify(impact)
+        self.finder.notify(impact)
 
 
-async def serve(settings: ServiceSettings) -> None:
+async def serve(settings: SearchSettings) -> None:
     view = RegistryView(settings, [registry_pb2.TOPIC_AGENTS, registry_pb2.TOPIC_DOCUMENTS])
     barrier = Barrier(view)
     server = Server("router", settings, view.authenticator, view.problem)
-    server.add(router_pb2.DESCRIPTOR.services_by_name["RouterService"], Router(view, barrier))
-    await server.serve(view.follow(), view.announce(server.replica), barrier.run())
+    router = Router(view, barrier, settings)
+    server.add(router_pb2.DESCRIPTOR.services_by_name["RouterService"], router)
+    await server.serve(
+        view.follow(), view.announce(server.replica), barrier.run(), router.finder.run()
+    )

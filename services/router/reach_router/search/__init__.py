@@ -1,0 +1,1 @@
+"""Skill search. The router decides who sees what; a child process indexes and ranks."""

@@ -1,0 +1,124 @@
+"""Turns texts into unit vectors, with a local ONNX model or an OpenAI-compatible endpoint."""
+
+import hashlib
+import json
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vectors = NDArray[np.float32]
+
+MAX_TOKENS = 128  # what small sentence models are trained on
+MODEL_FILES = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+# Each pair means the same and shares no character, so only a model that reads Chinese links them.
+_PARAPHRASES = (
+    ("明天会下雨吗", "气象预报"),
+    ("订一张机票", "购买航班座位"),
+    ("我头疼发烧", "看医生治病"),
+    ("播放一首歌", "听音乐"),
+    ("肚子饿了", "点外卖吃饭"),
+    ("股票涨了多少", "证券市场行情"),
+    ("这句话用英文怎么说", "外语翻译"),
+    ("孩子考试成绩", "学生的分数"),
+)
+
+
+class Embedder(Protocol):
+    # Equal for two embedders only if their vectors are.
+    identity: str
+    batch_size: int
+
+    def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors: ...
+
+
+class LocalModel:
+    """A sentence-transformers model with mean pooling, exported to ONNX."""
+
+    batch_size = 16
+
+    def __init__(self, model: str) -> None:
+        import onnxruntime
+        from tokenizers import Tokenizer, Truncation
+
+        weights = _find(model, MODEL_FILES)
+        tokenizer = Tokenizer.from_file(str(_find(model, ["tokenizer.json"])))
+        tokenizer.padding, tokenizer.truncation = None, Truncation(MAX_TOKENS)
+        self._tokenizer = tokenizer.compile()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # The other cores are for routing.
+        self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        with weights.open("rb") as file:
+            self.identity = hashlib.file_digest(file, "sha256").hexdigest()
+
+    def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors:
+        # One by one: a quantized model's vectors depend on what else is in the batch.
+        return _unit(np.array([self._embed(text) for text in texts]))
+
+    def _embed(self, text: str) -> Vectors:
+        ids = np.array([self._tokenizer.encode(text).ids], np.int64)
+        given = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
+        tokens = self._session.run(None, {name: given[name] for name in self._inputs})[0][0]
+        return np.asarray(tokens.mean(axis=0))
+
+
+class Endpoint:
+    batch_size = 32
+
+    def __init__(self, url: str, model: str, api_key: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/embeddings") + "/embeddings"
+        self._model = model
+        self._api_key = api_key
+        self.identity = f"{self._url} {model}"
+
+    def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors:
+        body = json.dumps({"model": self._model, "input": list(texts)}).encode()
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        if self._api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        with urllib.request.urlopen(request, timeout=timeout_s) as response:
+            by_index = {each["index"]: each["embedding"] for each in json.load(response)["data"]}
+        return _unit(np.array([by_index[index] for index in range(len(texts))], np.float32))
+
+
+def probe(embedder: Embedder, timeout_s: float) -> tuple[int, bool]:
+    """The length of its vectors, and whether it reads more than the Latin script."""
+    vectors = embedder.embed([text for pair in _PARAPHRASES for text in pair], timeout_s)
+    nearest = (vectors[0::2] @ vectors[1::2].T).argmax(axis=1)
+    linked = int((nearest == np.arange(len(_PARAPHRASES))).sum())
+    return vectors.shape[1], linked >= len(_PARAPHRASES) * 3 // 4
+
+
+def _unit(vectors: Vectors) -> Vectors:
+    if vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all():
+        raise ValueError("the model did not return a vector of numbers for each text")
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
+
+
+def _find(model: str, files: Sequence[str]) -> Path:
+    """The first of the files that the model has. The hub is not asked for what is on disk."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    folder = Path(model).expanduser()
+    if folder.is_absolute() or folder.is_dir():
+        for file in files:
+            if (folder / file).is_file():
+                return folder / file
+    else:
+        for file in files:
+            cached = try_to_load_from_cache(model, file)
+            try:
+                return Path(cached if isinstance(cached, str) else hf_hub_download(model, file))
+            except RemoteEntryNotFoundError:
+                continue
+    raise FileNotFoundError(f"{model} has no {' or '.join(files)}")

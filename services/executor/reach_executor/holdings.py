@@ -1,6 +1,6 @@
 """Keeps the count of what tasks hold in step with their state: slots and room in the queue."""
 
-from collections import Counter
+from msgspec import Struct
 
 from agentreach.wire.errors import ReachError
 from reach_executor.core.fleet import Fleet
@@ -57,6 +57,11 @@ class Slots:
         return shared_slots(live.task.skill, attempt, uses_worker=True)
 
 
+class _Usage(Struct, gc=False):
+    tasks: int = 0
+    size: int = 0
+
+
 class Quota:
     """Bounds unfinished tasks and their payloads. A caller may use a fifth of either limit."""
 
@@ -65,32 +70,31 @@ class Quota:
     def __init__(self, settings: ExecutorSettings) -> None:
         self._max_tasks = settings.max_open_tasks
         self._max_bytes = settings.max_open_bytes
-        self._tasks: Counter[str] = Counter()
-        self._bytes: Counter[str] = Counter()
-        self._all_tasks = self._all_bytes = 0
+        self._all = _Usage()
+        self._callers: dict[str, _Usage] = {}
 
     def check(self, task: Task) -> None:
-        caller = task.request.caller.subject
-        if self._all_tasks >= self._max_tasks or self._all_bytes >= self._max_bytes:
-            who, tasks, size = "the executor", self._all_tasks, self._all_bytes
-        elif (
-            self._tasks.get(caller, 0) * self.CALLER_SHARE >= self._max_tasks
-            or self._bytes.get(caller, 0) * self.CALLER_SHARE >= self._max_bytes
-        ):
-            who, tasks, size = repr(caller), self._tasks[caller], self._bytes[caller]
+        caller, share = task.request.caller.subject, self.CALLER_SHARE
+        own = self._callers.get(caller)
+        if self._all.tasks >= self._max_tasks or self._all.size >= self._max_bytes:
+            who, used = "the executor", self._all
+        elif own and (own.tasks * share >= self._max_tasks or own.size * share >= self._max_bytes):
+            who, used = repr(caller), own
         else:
             return
-        message = f"{who} is at its limit, with {tasks:,} unfinished tasks of {size:,} bytes"
+        message = f"{who} is at its limit: {used.tasks:,} unfinished tasks of {used.size:,} bytes"
         raise ReachError("OVERLOADED", message, retryable=True, retry_after_ms=RETRY_AFTER_MS)
 
     def count(self, task: Task, change: int) -> None:
         """`change` is 1 for a task that arrives and -1 for one that leaves."""
-        caller = task.request.caller.subject
-        size = change * (len(task.payload_json) + len(task.request.context_json))
-        self._all_tasks += change
-        self._all_bytes += size
-        if remaining := self._tasks.get(caller, 0) + change:
-            self._tasks[caller] = remaining
-            self._bytes[caller] = self._bytes.get(caller, 0) + size
-        else:
-            del self._tasks[caller], self._bytes[caller]
+        request = task.request
+        size = change * (len(task.payload_json) + len(request.context_json))
+        own = self._callers.get(request.caller.subject)
+        if own is None:
+            own = self._callers[request.caller.subject] = _Usage()
+        self._all.tasks += change
+        self._all.size += size
+        own.tasks += change
+        own.size += size
+        if not own.tasks:
+            del self._callers[request.caller.subject]

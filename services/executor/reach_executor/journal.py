@@ -14,7 +14,6 @@ from reach_server.sql import Database
 
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
-COMMIT_ITEMS = 256
 
 # The writes of one list are committed together. A callback runs once all before it is durable.
 _Item = list[Write] | audit_pb2.Record | Callable[[], object]
@@ -30,7 +29,7 @@ class Journal:
     def __init__(self, database: Database, owner_id: str) -> None:
         self._database = database
         self._owner_id = owner_id
-        self._queue: Batcher[_Item] = Batcher(max_items=COMMIT_ITEMS)
+        self._queue: Batcher[_Item] = Batcher()
         self._beat = 0
         self._beat_due = False
         self._closed = False
@@ -69,12 +68,12 @@ class Journal:
             writes: list[Write] = []
             records, callbacks = [], []
             for item in items:
-                if isinstance(item, list):
+                if type(item) is list:
                     writes += item
+                elif callable(item):
+                    callbacks.append(item)
                 elif isinstance(item, audit_pb2.Record):
                     records.append(item)
-                else:
-                    callbacks.append(item)
             if (writes or records or self._beat_due) and not self._closed:
                 await self._commit(owner, writes, records)
             for callback in callbacks:
@@ -88,13 +87,15 @@ class Journal:
         self, owner: Owner, writes: list[Write], records: list[audit_pb2.Record]
     ) -> None:
         """Tries until it succeeds: what is in memory is already ahead of the store."""
-        self._beat, self._beat_due = self._beat + 1, False
+        # A SQLite commit is never in doubt, so it need not spend a page write on being counted.
+        advance = self._beat_due or not self._database.is_sqlite
+        self._beat, self._beat_due = self._beat + advance, False
         self._committing_since = time.monotonic()
         in_doubt = False
         while True:
             if not in_doubt:
                 writes = owner.still_wanted(writes)
-                commit = Commit(self._owner_id, self._beat, writes, records)
+                commit = Commit(self._owner_id, self._beat, writes, records, advance=advance)
             try:
                 await self._database.write(commit.run)
                 break

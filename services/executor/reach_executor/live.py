@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB
-from reach_executor.core.task import AnyEvent, Attempt, Task, event_size
+from reach_executor.core.task import AnyEvent, Attempt, Task, events_size
 from reach_executor.core.transitions import NEVER
 
 if TYPE_CHECKING:
@@ -65,9 +65,9 @@ class Live:
         limit = RECENT_BYTES if self._waiting is None else RECENT_BYTES_WHEN_WATCHED
         if self._recent_bytes > limit:
             del self._recent[: len(self._recent) // 2 + 1]
-            self._recent_bytes = sum(map(event_size, self._recent))
+            self._recent_bytes = events_size(self._recent)
         self._recent += events
-        self._recent_bytes += sum(map(event_size, events))
+        self._recent_bytes += events_size(events)
         if self._waiting:
             asks = task.waits and before and task.question_ids - before.question_ids
             for future, on_any_event in self._waiting.items():
@@ -95,7 +95,7 @@ class Live:
         seen = len(self._recent) - missing
         if seen and not self.committed.ended_at_us:
             del self._recent[:seen]
-            self._recent_bytes, seen = sum(map(event_size, self._recent)), 0
+            self._recent_bytes, seen = events_size(self._recent), 0
         return self._recent[seen:]
 
     async def wait(self, timeout_s: float, *, on_any_event: bool) -> None:

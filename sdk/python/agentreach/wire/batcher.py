@@ -30,10 +30,11 @@ class Batcher(Generic[T]):
 
     def put(self, item: T, size: int = 0) -> None:
         """Queues an item. Only its large parts need to be counted in `size`."""
+        if not self._items:
+            self._filled.set()
         self._items.append(item)
         self._sizes.append(size)
         self._queued_bytes += size
-        self._filled.set()
 
     @property
     def full(self) -> bool:

@@ -11,7 +11,7 @@ from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MAX_SYNC_WAIT_MS
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer
 from reach_executor.api.reading import Reading
-from reach_executor.core import admission, questions
+from reach_executor.core import admission, approvals, questions
 from reach_executor.core.task import Task
 from reach_executor.core.transitions import NEVER
 from reach_executor.engine import Engine
@@ -59,7 +59,7 @@ class Submitting:
             task = self._new_task(request, caller)
             grants = self._gate.authorize(task, plan)
             # A repeat of a call that needs approval must not ask people a second time.
-            if isinstance(grants, ReachError) or _involves_people(grants):
+            if isinstance(grants, ReachError) or approvals.involves_people(grants):
                 return False
             self._start(task, grants, request, reply)
         except ReachError:
@@ -189,7 +189,3 @@ def settle(
 ) -> None:
     if not future.done():
         future.set_result(outcome)
-
-
-def _involves_people(grants: Sequence[Grant]) -> bool:
-    return any(grant.approval_policy or grant.terms.require_permission for grant in grants)

@@ -1,12 +1,20 @@
 """Which approval a call still needs, and who may give it."""
 
 import hashlib
+from collections.abc import Sequence
 
 from agentreach.wire.errors import ReachError
 from reach_executor.core import inputs
 from reach_executor.core.task import Task, Wait
 from reach_model.decision import Grant
 from reach_model.identity import Caller
+
+
+def involves_people(grants: Sequence[Grant]) -> bool:
+    for grant in grants:  # noqa: SIM110 - a generator costs more than the test, on every call
+        if grant.approval_policy or grant.terms.require_permission:
+            return True
+    return False
 
 
 def needed(task: Task, grant: Grant, now_ms: int) -> inputs.NeedsPerson | None:

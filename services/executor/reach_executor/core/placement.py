@@ -32,6 +32,8 @@ def usable_grants(
     task: Task, grants: Sequence[Grant], now_ms: int
 ) -> Sequence[Grant] | inputs.NeedsPerson:
     """Asks a person only if no provider that needs no approval is online."""
+    if not (task.may_have_written or approvals.involves_people(grants)):
+        return grants
     cleared, first_need = [], None
     for grant in grants:
         if task.may_have_written and not grant.terms.repeatable:

@@ -219,10 +219,14 @@ class Chunk(Event, frozen=True, tag=4):
 AnyEvent = StateChanged | AttemptStarted | Progressed | Chunk
 
 
-def event_size(event: AnyEvent) -> int:
-    """Roughly the bytes that it takes."""
-    if isinstance(event, Chunk):
-        return 64 + len(event.text)
-    if isinstance(event, Progressed):
-        return 64 + len(event.message)
-    return 128 + (len(event.output_json) if isinstance(event, StateChanged) else 0)
+def events_size(events: list[AnyEvent]) -> int:
+    """Roughly the bytes that they take."""
+    size = 96 * len(events)
+    for event in events:
+        if type(event) is Chunk:
+            size += len(event.text)
+        elif type(event) is StateChanged:
+            size += len(event.output_json)
+        elif type(event) is Progressed:
+            size += len(event.message)
+    return size

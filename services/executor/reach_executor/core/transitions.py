@@ -11,7 +11,6 @@ Invariants:
 """
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 from msgspec import Struct
@@ -64,12 +63,12 @@ def step(task: Task, happening: inputs.Input, now_us: int) -> Change | None:
     if task.ended_at_us:
         return None
     if isinstance(happening, inputs.AboutAttempt):
-        attempt = task.running_attempt
-        if attempt is None or attempt.number != happening.attempt:
+        attempt = task.attempt
+        if attempt is None or task.phase != RUNNING or attempt.number != happening.attempt:
             return None
         if isinstance(happening, inputs.Reported) and 0 < happening.sequence <= attempt.reported:
             return None
-    change = Change(copy(task), now_us, now_us // 1000)
+    change = Change(replace(task), now_us, now_us // 1000)
     _HANDLERS[type(happening)](change, happening)
     return change if change.events or change.task != task else None
 

@@ -71,7 +71,7 @@ executors = sa.Table(
     metadata,
     sa.Column("id", Name, primary_key=True),
     sa.Column("address", Name, nullable=False),
-    sa.Column("beat", sa.BigInteger, nullable=False),  # counts its commits
+    sa.Column("beat", sa.BigInteger, nullable=False),  # rises for as long as it lives
 )
 RESIGNED = -1  # the beat of one that has stopped and may be adopted at once
 

@@ -58,8 +58,16 @@ class Commit:
     """One transaction, which is safe to run again when its outcome is unknown."""
 
     def __init__(
-        self, owner: str, beat: int, writes: Sequence[Write], records: list[audit_pb2.Record]
+        self,
+        owner: str,
+        beat: int,
+        writes: Sequence[Write],
+        records: list[audit_pb2.Record],
+        *,
+        advance: bool = True,
     ) -> None:
+        """Without `advance` the beat is only checked, and an unknown outcome stays unknown."""
+        self._last_beat = beat - advance
         self._owner = owner
         self._beat = beat
         self._writes = writes
@@ -71,7 +79,7 @@ class Commit:
         self.reached_commit = False
 
     def run(self, connection: sa.Connection) -> None:
-        if not _FENCE.run(connection, owner=self._owner, last=self._beat - 1, next=self._beat):
+        if not _FENCE.run(connection, owner=self._owner, last=self._last_beat, next=self._beat):
             mine = sa.select(executors.c.beat).where(executors.c.id == self._owner)
             if connection.scalar(mine) == self._beat:
                 return

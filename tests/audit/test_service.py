@@ -42,7 +42,8 @@ def test_only_services_append_and_only_auditors_read_everything(own_mesh, servic
 def test_the_head_is_anchored_in_the_registry_unasked(own_mesh, service):
     record = append(service, "anchored")
     with Client(own_mesh.address, own_mesh.token("s", roles=["service"])) as registry:
-        until(lambda: registry.GetAnchor().anchor.hash == record.hash)
+        # The registry's own records may follow it.
+        until(lambda: registry.GetAnchor().anchor.sequence >= record.sequence)
 
 
 def test_the_commands_export_and_verify(own_mesh, service, tmp_path, capsys, monkeypatch):
@@ -55,7 +56,7 @@ def test_the_commands_export_and_verify(own_mesh, service, tmp_path, capsys, mon
     assert reach("export", "-o", file)[0] == 0
     text = file.read_text()
     assert "hunter2" not in text
-    assert json.loads(reach("export")[1].splitlines()[-1])["hash"] == record.hash
+    assert json.loads(reach("export")[1].splitlines()[record.sequence])["hash"] == record.hash
 
     file.write_text(text, encoding="utf-8-sig", newline="\r\n")
     status, out, err = reach("verify", file)
@@ -88,4 +89,4 @@ def test_a_retention_period_prunes_and_the_chain_still_verifies(own_mesh, servic
         until(lambda: not admin.Query().records)
         verdict = admin.Verify()
     assert (verdict.intact, verdict.records_checked) == (True, 0)
-    assert verdict.anchored_sequence == record.sequence
+    assert verdict.anchored_sequence >= record.sequence

@@ -205,6 +205,12 @@ class Skill(_message.Message):
     TAGS_FIELD_NUMBER: _builtins.int
     CATEGORY_FIELD_NUMBER: _builtins.int
     AUTHOR_FIELD_NUMBER: _builtins.int
+    DEPENDS_ON_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    MAX_OUTPUT_LEN_FIELD_NUMBER: _builtins.int
+    NORMALIZE_OUTPUT_FIELD_NUMBER: _builtins.int
+    MAX_ITERATIONS_FIELD_NUMBER: _builtins.int
+    LOCAL_TO_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     """Semantic version. Unset: the agent's version."""
@@ -230,6 +236,19 @@ class Skill(_message.Message):
     """Calls a second, all callers together. 0: no limit."""
     category: _builtins.str
     author: _builtins.str
+    max_output_len: _builtins.int
+    """Callers get an output with more characters of JSON than this as
+    {"truncated": true, "length": N, "preview": TEXT}. 0: no bound.
+    """
+    normalize_output: _builtins.bool
+    """An output that is text is cleaned, and parsed if it is JSON."""
+    max_iterations: _builtins.int
+    """The nested calls that one task may make. 0: no bound."""
+    local_to: _builtins.str
+    """The provider's own agent_id, for a tool that only it may find and call.
+    The name is then AGENT_ID:TOOL. To that agent TOOL means this skill, and no
+    longer a shared one of that name.
+    """
     @_builtins.property
     def allowed_callers(self) -> Global___CallerList:
         """When present, these callers need no route or policy, and nobody else but
@@ -238,6 +257,12 @@ class Skill(_message.Message):
 
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def depends_on(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The skills that it calls. They are shown, and grant nothing."""
+
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedCompositeFieldContainer[Global___SkillExample]: ...
     def __init__(
         self,
         *,
@@ -259,16 +284,53 @@ class Skill(_message.Message):
         tags: _abc.Iterable[_builtins.str] | None = ...,
         category: _builtins.str = ...,
         author: _builtins.str = ...,
+        depends_on: _abc.Iterable[_builtins.str] | None = ...,
+        examples: _abc.Iterable[Global___SkillExample] | None = ...,
+        max_output_len: _builtins.int = ...,
+        normalize_output: _builtins.bool | None = ...,
+        max_iterations: _builtins.int = ...,
+        local_to: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "_normalize_output", b"_normalize_output", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "normalize_output", b"normalize_output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "author", b"author", "avoid_when", b"avoid_when", "category", b"category", "description", b"description", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "name", b"name", "output_schema_json", b"output_schema_json", "rate_limit", b"rate_limit", "read_timeout_ms", b"read_timeout_ms", "require_permission", b"require_permission", "scope", b"scope", "tags", b"tags", "timeout_ms", b"timeout_ms", "usage_hint", b"usage_hint", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "_normalize_output", b"_normalize_output", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "author", b"author", "avoid_when", b"avoid_when", "category", b"category", "depends_on", b"depends_on", "description", b"description", "examples", b"examples", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "local_to", b"local_to", "max_iterations", b"max_iterations", "max_output_len", b"max_output_len", "name", b"name", "normalize_output", b"normalize_output", "output_schema_json", b"output_schema_json", "rate_limit", b"rate_limit", "read_timeout_ms", b"read_timeout_ms", "require_permission", b"require_permission", "scope", b"scope", "tags", b"tags", "timeout_ms", b"timeout_ms", "usage_hint", b"usage_hint", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_parallel: _TypeAlias = _typing.Literal["allow_parallel"]  # noqa: Y015
     _WhichOneofArgType__allow_parallel: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel"]  # noqa: Y015
+    _WhichOneofReturnType__normalize_output: _TypeAlias = _typing.Literal["normalize_output"]  # noqa: Y015
+    _WhichOneofArgType__normalize_output: _TypeAlias = _typing.Literal["_normalize_output", b"_normalize_output"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__allow_parallel) -> _WhichOneofReturnType__allow_parallel | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__normalize_output) -> _WhichOneofReturnType__normalize_output | None: ...
 
 Global___Skill: _TypeAlias = Skill  # noqa: Y015
+
+@_typing.final
+class SkillExample(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    INPUT_JSON_FIELD_NUMBER: _builtins.int
+    OUTPUT_JSON_FIELD_NUMBER: _builtins.int
+    description: _builtins.str
+    """A request that the skill answers, in plain words."""
+    input_json: _builtins.str
+    output_json: _builtins.str
+    def __init__(
+        self,
+        *,
+        description: _builtins.str = ...,
+        input_json: _builtins.str = ...,
+        output_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_json", b"input_json", "output_json", b"output_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SkillExample: _TypeAlias = SkillExample  # noqa: Y015
 
 @_typing.final
 class Agent(_message.Message):

@@ -73,6 +73,7 @@ class Task(_message.Message):
     APPROVALS_FIELD_NUMBER: _builtins.int
     QUESTIONS_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     state: Global___TaskState.ValueType
     skill: _builtins.str
@@ -95,6 +96,8 @@ class Task(_message.Message):
     last_sequence: _builtins.int
     """The sequence of its newest event."""
     session_id: _builtins.str
+    output_truncated: _builtins.bool
+    """output_json is cut to the skill's max_output_len; GetTask has the whole."""
     @_builtins.property
     def error(self) -> _common_pb2.Error:
         """Set once it has failed or was cancelled."""
@@ -130,10 +133,11 @@ class Task(_message.Message):
         approvals: _abc.Iterable[Global___Approval] | None = ...,
         questions: _abc.Iterable[Global___Question] | None = ...,
         session_id: _builtins.str = ...,
+        output_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "parent_task_id", b"parent_task_id", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "parent_task_id", b"parent_task_id", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,11 +287,14 @@ class StateChanged(_message.Message):
     OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
     APPROVALS_FIELD_NUMBER: _builtins.int
     QUESTIONS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     detail: _builtins.str
     """Why, where the state alone does not say."""
     output_json: _builtins.str
     outcome_unknown: _builtins.bool
+    output_truncated: _builtins.bool
+    """As in Task."""
     @_builtins.property
     def error(self) -> _common_pb2.Error: ...
     @_builtins.property
@@ -304,10 +311,11 @@ class StateChanged(_message.Message):
         outcome_unknown: _builtins.bool = ...,
         approvals: _abc.Iterable[Global___Approval] | None = ...,
         questions: _abc.Iterable[Global___Question] | None = ...,
+        output_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "questions", b"questions", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "questions", b"questions", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -446,20 +454,24 @@ class GetTaskRequest(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     WAIT_MS_FIELD_NUMBER: _builtins.int
+    WHOLE_OUTPUT_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     wait_ms: _builtins.int
     """How long to wait for the task to end, or to ask a new question, before
     replying; at most 60,000.
     """
+    whole_output: _builtins.bool
+    """Leaves the output uncut by the skill's max_output_len."""
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         wait_ms: _builtins.int = ...,
+        whole_output: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_id", b"task_id", "wait_ms", b"wait_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_id", b"task_id", "wait_ms", b"wait_ms", "whole_output", b"whole_output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -60,6 +60,7 @@ class Replica(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     DISPATCH_KEY_FIELD_NUMBER: _builtins.int
+    SERVER_NAME_FIELD_NUMBER: _builtins.int
     service: _builtins.str
     """"registry", "router", "executor", "audit" or "gateway"."""
     replica_id: _builtins.str
@@ -68,6 +69,8 @@ class Replica(_message.Message):
     """HOST:PORT of its gRPC server."""
     metrics_address: _builtins.str
     """HOST:PORT of its /metrics."""
+    server_name: _builtins.str
+    """The name to verify its TLS certificate against. Unset: the host in `address`."""
     @_builtins.property
     def dispatch_key(self) -> Global___PublicKey:
         """An executor's key for checking the dispatch tokens that it sends."""
@@ -80,10 +83,11 @@ class Replica(_message.Message):
         address: _builtins.str = ...,
         metrics_address: _builtins.str = ...,
         dispatch_key: Global___PublicKey | None = ...,
+        server_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch_key", b"dispatch_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "dispatch_key", b"dispatch_key", "metrics_address", b"metrics_address", "replica_id", b"replica_id", "service", b"service"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "dispatch_key", b"dispatch_key", "metrics_address", b"metrics_address", "replica_id", b"replica_id", "server_name", b"server_name", "service", b"service"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""Serves a folder of skills, each run in a worker process."""

@@ -18,6 +18,7 @@ class Peers:
     def __init__(self, tls: Tls | None) -> None:
         self._tls = tls
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._names: dict[str, str] = {}  # address to the name in the certificate there
         self._closing: set[asyncio.Task[None]] = set()
         self.replicas: dict[str, registry_pb2.Replica] = {}
 
@@ -28,7 +29,12 @@ class Peers:
         services = {replica.service for replica in listed.values()}
         kept = {key: old for key, old in self.replicas.items() if old.service not in services}
         self.replicas = kept | listed
-        wanted = {replica.address for replica in self.replicas.values()}
+        before = self._names
+        self._names = {
+            each.address: each.server_name for each in (*kept.values(), *listed.values())
+        }
+        # A pod's address may pass to one of another service, whose certificate has another name.
+        wanted = {key for key, name in self._names.items() if before.get(key, "") == name}
         for address in self._channels.keys() - wanted:
             closing = asyncio.create_task(_close_later(self._channels.pop(address)))
             self._closing.add(closing)
@@ -36,7 +42,7 @@ class Peers:
 
     def channel(self, address: str) -> grpc.aio.Channel:
         if address not in self._channels:
-            self._channels[address] = open_channel(address, self._tls)
+            self._channels[address] = open_channel(address, self._tls, self._names.get(address, ""))
         return self._channels[address]
 
     def pick(self, service: str) -> grpc.aio.Channel:

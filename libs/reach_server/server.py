@@ -18,6 +18,7 @@ from agentreach.wire.ids import new_id
 from agentreach.wire.tasks import first_to_end
 from reach_server import logs
 from reach_server.auth import Authenticator
+from reach_server.certificates import server_name
 from reach_server.probes import serve_probes
 from reach_server.rpc import Endpoints
 from reach_server.settings import ServiceSettings, join_address
@@ -64,6 +65,7 @@ class Server:
             replica_id=new_id(),
             address=join_address(host, settings.advertise_port or port),
             metrics_address=join_address(host, metrics_port),
+            server_name=server_name(settings.cert_file, host),
         )
         self._listening = join_address(settings.host, port)
 

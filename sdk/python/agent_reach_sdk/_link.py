@@ -65,6 +65,7 @@ class Link:
         self._poll_s = min(heartbeat_s, POLL_S)
         self._registries = [target.address]
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._server_names: dict[str, str] = {}  # address to the name in the certificate there
         self._unused_since: dict[str, float] = {}
         self._token = self._given_token = ""
         self._renew_at = math.inf
@@ -169,6 +170,7 @@ class Link:
         listed = {each.address: each.replica_id for each in replicas if each.service == "executor"}
         # Listings lapse while the registry is away, though the executors live on.
         self.executors = listed or self.executors
+        self._server_names = {each.address: each.server_name for each in replicas}
         for notes in (self._failed_at, self._refused_directly):
             for address in notes.keys() - self.executors.keys():
                 del notes[address]
@@ -256,7 +258,8 @@ class Link:
 
     def _channel(self, address: str) -> grpc.aio.Channel:
         if address not in self._channels:
-            self._channels[address] = open_channel(address, self._target.tls_for(address))
+            tls, name = self._target.tls_for(address), self._server_names.get(address, "")
+            self._channels[address] = open_channel(address, tls, name)
         return self._channels[address]
 
 

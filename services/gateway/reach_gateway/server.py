@@ -15,6 +15,7 @@ from agentreach.wire.tasks import first_to_end
 from reach_gateway.app import create_app
 from reach_gateway.settings import GatewaySettings
 from reach_server import logs
+from reach_server.certificates import server_name
 from reach_server.probes import serve_probes
 from reach_server.server import HEALTH_POLL_S, STOP_GRACE_S, binding
 from reach_server.settings import join_address
@@ -47,6 +48,7 @@ async def serve(settings: GatewaySettings) -> None:
         replica_id=new_id(),
         address=join_address(host, settings.advertise_port or port),
         metrics_address=join_address(host, metrics_port),
+        server_name=server_name(settings.cert_file, host),
     )
     where = {
         "address": join_address(settings.host, port),

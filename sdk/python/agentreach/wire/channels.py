@@ -63,11 +63,13 @@ class Tls:
         )
 
 
-def open_channel(address: str, tls: Tls | None) -> grpc.aio.Channel:
+def open_channel(address: str, tls: Tls | None, server_name: str = "") -> grpc.aio.Channel:
+    """The certificate must hold `server_name` if there is one, else the host in `address`."""
     if tls is None:
         return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
     credentials = grpc.ssl_channel_credentials(*tls.read())
-    return grpc.aio.secure_channel(address, credentials, CLIENT_OPTIONS)
+    named = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    return grpc.aio.secure_channel(address, credentials, [*CLIENT_OPTIONS, *named])
 
 
 def bearer(token: str) -> Metadata:

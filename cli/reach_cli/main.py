@@ -38,8 +38,9 @@ COMMANDS = {
     "audit export": ("audit_chain:export", "Write the whole trail as JSON lines."),
     "audit verify": ("audit_chain:verify", "Check that the trail, or an export, is unchanged."),
     "token": ("tokens:token", "Issue a token and print it."),
-    "revoke": ("tokens:revoke", "Revoke a token, or all of a subject's."),
+    "revoke": ("tokens:revoke", "Revoke a token, all of a subject's, or a signing key."),
     "login": ("tokens:login", "Store your token for a mesh."),
+    "secrets": ("secrets:generate", "Make the keys, certificates and tokens for Kubernetes."),
     "keygen": ("keygen:keygen", "Make the keys and first tokens for `reach serve`."),
 }
 INTERRUPTED = 130

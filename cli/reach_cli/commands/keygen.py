@@ -18,7 +18,16 @@ def keygen(
     as_json: options.AsJson = False,
 ) -> None:
     """Needs no mesh. Run it again to renew the tokens: keys that exist are kept."""
-    lifetime_s = options.lifetime_s(ttl)
+    files = write_keys(directory, options.lifetime_s(ttl))
+    rows = [(str(path), holder, variable) for path, holder, variable in files]
+    if as_json:
+        print_json([dict(zip(("file", "holder", "variable"), row, strict=True)) for row in rows])
+    else:
+        print_table(("FILE", "HOLDER", "VARIABLE"), rows)
+
+
+def write_keys(directory: Path, lifetime_s: int) -> list[tuple[Path, str, str]]:
+    """Returns each file with its holder and the variable that names it."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     signing = ensure_key(directory, "signing")
     key = SigningKey.load(signing)
@@ -32,8 +41,4 @@ def keygen(
         path = directory / f"{holder}.token"
         write_private(path, f"{token}\n".encode())
         files.append((path, holder, "REACH_TOKEN_FILE"))
-    rows = [(str(path), holder, variable) for path, holder, variable in files]
-    if as_json:
-        print_json([dict(zip(("file", "holder", "variable"), row, strict=True)) for row in rows])
-    else:
-        print_table(("FILE", "HOLDER", "VARIABLE"), rows)
+    return files

@@ -50,17 +50,23 @@ async def revoke(
         str | None, typer.Argument(metavar="SUBJECT", help="Every token issued to it so far.")
     ] = None,
     token_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="One token.")] = None,
+    key_id: Annotated[
+        str | None,
+        typer.Option("--key", metavar="ID", help="A signing key, and every token that it signed."),
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    if bool(subject) == bool(token_id):
-        raise options.invalid("give either a SUBJECT or --id")
-    request = registry_pb2.RevokeTokenRequest(token_id=token_id or "")
-    if subject:
-        request.subject = subject
+    if sum(map(bool, (subject, token_id, key_id))) != 1:
+        raise options.invalid("give either a SUBJECT or --id or --key")
+    request = registry_pb2.RevokeTokenRequest(
+        subject=subject or None, token_id=token_id or None, key_id=key_id or None
+    )
     async with connect() as mesh:
         await mesh.ask(mesh.registry.RevokeToken, request)
     if as_json:
         print_json(plain(request) | {"revoked": True})
+    elif key_id:
+        say(f"retired the signing key {key_id}")
     else:
         say(f"revoked every token of {subject}" if subject else f"revoked the token {token_id}")
 

@@ -31,10 +31,27 @@ class Program:
     folder: str = "usr/bin"
     # Programs that must be beside it. They tell a server from a client or a shim of that name.
     beside: tuple[str, ...] = ()
+    # An argument with which it succeeds at once.
+    version: str = "--version"
 
 
 PROGRAMS = {
     "etcd": Program(debian="etcd-server", conda="etcd"),
+    "etcdctl": Program(debian="etcd-client", conda="etcd", version="version"),
+    "go": Program(conda="go-nocgo>=1.26", version="version"),
+    "grpcurl": Program(conda="grpcurl"),
+    "javac": Program(conda="openjdk=21", beside=("java",)),
+    "mvn": Program(conda="maven openjdk=21"),
+    "node": Program(conda="nodejs>=20", beside=("npm",)),
+    "kube-apiserver": Program(
+        conda="--no-deps kubernetes-server=1.34 kubernetes-client=1.34", beside=("kubectl",)
+    ),
+    "pg_dump": Program(
+        debian="postgresql-client",
+        conda="postgresql",
+        folder="usr/lib/postgresql/*/bin",
+        beside=("pg_restore",),
+    ),
     "postgres": Program(
         debian="postgresql",
         conda="postgresql",
@@ -88,7 +105,9 @@ def _install(name: str) -> Path:
         shutil.rmtree(home, ignore_errors=True)
         try:
             unpack(name, home)
-            _run(home / "bin" / name, "--version")
+            # A launcher, such as Maven's, looks for what it launches on PATH.
+            path = os.pathsep.join([str(home / "bin"), *os.get_exec_path()])
+            _run("env", f"PATH={path}", home / "bin" / name, program.version)
         except (OSError, subprocess.TimeoutExpired, ProgramMissing) as problem:
             problems.append(f"\n  with {client}: {problem}")
         else:
@@ -128,7 +147,7 @@ def _from_debian(name: str, home: Path) -> None:
 
 def _from_conda_forge(name: str, home: Path) -> None:
     channel = ("--override-channels", "--channel", "conda-forge")
-    _run("micromamba", "create", "--yes", "--prefix", home, *channel, PROGRAMS[name].conda)
+    _run("micromamba", "create", "--yes", "--prefix", home, *channel, *PROGRAMS[name].conda.split())
 
 
 def _from_npm(name: str, home: Path) -> None:

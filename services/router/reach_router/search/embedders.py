@@ -5,7 +5,7 @@ import json
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +25,22 @@ _PARAPHRASES = (
     ("这句话用英文怎么说", "外语翻译"),
     ("孩子考试成绩", "学生的分数"),
 )
+_UNRELATED = (
+    "convert currency at today's rate",
+    "find a recipe for dinner",
+    "restart the database server",
+    "translate a poem",
+    "track a parcel",
+    "measure blood pressure",
+)
 
 
 class Embedder(Protocol):
     # Equal for two embedders only if their vectors are.
     identity: str
     batch_size: int
+    # Whether its time grows with each word, enough to be worth sending only a query's gist.
+    prefers_gist: bool
 
     def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors: ...
 
@@ -39,6 +49,7 @@ class LocalModel:
     """A sentence-transformers model with mean pooling, exported to ONNX."""
 
     batch_size = 16
+    prefers_gist = True
 
     def __init__(self, model: str) -> None:
         import onnxruntime
@@ -72,6 +83,7 @@ class LocalModel:
 
 class Endpoint:
     batch_size = 32
+    prefers_gist = False
 
     def __init__(self, url: str, model: str, api_key: str) -> None:
         self._url = url.rstrip("/").removesuffix("/embeddings") + "/embeddings"
@@ -89,12 +101,21 @@ class Endpoint:
         return _unit(np.array([by_index[index] for index in range(len(texts))], np.float32))
 
 
-def probe(embedder: Embedder, timeout_s: float) -> tuple[int, bool]:
-    """The length of its vectors, and whether it reads more than the Latin script."""
-    vectors = embedder.embed([text for pair in _PARAPHRASES for text in pair], timeout_s)
-    nearest = (vectors[0::2] @ vectors[1::2].T).argmax(axis=1)
+class Traits(NamedTuple):
+    dimensions: int
+    # The cosine of texts with nothing in common: near 0 for some models and 0.7 for others.
+    baseline: float
+    multilingual: bool
+
+
+def probe(embedder: Embedder, timeout_s: float) -> Traits:
+    """Measures what would otherwise be settings."""
+    pairs = embedder.embed([text for pair in _PARAPHRASES for text in pair], timeout_s)
+    nearest = (pairs[0::2] @ pairs[1::2].T).argmax(axis=1)
     linked = int((nearest == np.arange(len(_PARAPHRASES))).sum())
-    return vectors.shape[1], linked >= len(_PARAPHRASES) * 3 // 4
+    unrelated = embedder.embed(_UNRELATED, timeout_s)
+    baseline = float(np.median((unrelated @ unrelated.T)[np.triu_indices(len(_UNRELATED), 1)]))
+    return Traits(pairs.shape[1], min(baseline, 0.95), linked >= len(_PARAPHRASES) * 3 // 4)
 
 
 def _unit(vectors: Vectors) -> Vectors:

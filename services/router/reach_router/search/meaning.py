@@ -1,0 +1,64 @@
+"""A loaded model: the vectors of queries and, through the cache, of skills."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reach_router.search import text
+from reach_router.search.cache import VectorCache
+from reach_router.search.embedders import Embedder, Endpoint, LocalModel, Vectors, probe
+from reach_router.search.messages import Setup
+
+QUERY_TIMEOUT_S = 3.0
+BATCH_TIMEOUT_S = 60.0
+
+
+class Meaning:
+    def __init__(self, setup: Setup) -> None:
+        """May download the model. `of_passages` belongs to the thread that calls this."""
+        self._embedder: Embedder = (
+            Endpoint(setup.url, setup.model, setup.api_key)
+            if setup.url
+            else LocalModel(setup.model)
+        )
+        self.batch_size = self._embedder.batch_size
+        self.traits = probe(self._embedder, BATCH_TIMEOUT_S)
+        identity = f"{self._embedder.identity} {self.traits.dimensions}"
+        self._cache = VectorCache(setup.cache_dir, identity)
+
+    def can_read(self, query: str) -> bool:
+        """A model's guesses about a script that it cannot read would only spoil the order."""
+        return self.traits.multilingual or text.is_mostly_latin(query)
+
+    def of_query(self, query: str, intents: list[str]) -> Vectors:
+        """A row for the query, then one for each intent; zeros for one that it cannot read."""
+        parts = intents or [query]
+        readable = [at for at, part in enumerate(parts) if self.can_read(part)]
+        shorten = text.gist if self._embedder.prefers_gist else str
+        vectors = np.zeros((len(parts), self.traits.dimensions), np.float32)
+        if readable:
+            texts = [shorten(self._readable(parts[at])) for at in readable]
+            vectors[readable] = self._embed(texts, QUERY_TIMEOUT_S)
+        if not intents:
+            return vectors
+        # The sum of its parts stands for the whole, which would take as long again to embed.
+        whole = np.array([len(text.gist(part)) for part in parts], np.float32) @ vectors
+        return np.vstack([whole / (np.linalg.norm(whole) or 1), vectors])
+
+    def of_passages(self, passages: Sequence[str]) -> list[Vectors]:
+        texts = [self._readable(passage) for passage in passages]
+        known = self._cache.get(texts)
+        if missing := [each for each in dict.fromkeys(texts) if each not in known]:
+            new = dict(zip(missing, self._embed(missing, BATCH_TIMEOUT_S), strict=True))
+            self._cache.put(new)
+            known |= new
+        return [known[each] for each in texts]
+
+    def _readable(self, passage: str) -> str:
+        return passage if self.traits.multilingual else text.latin_part(passage).strip() or passage
+
+    def _embed(self, texts: Sequence[str], timeout_s: float) -> Vectors:
+        vectors = self._embedder.embed(texts, timeout_s)
+        if vectors.shape[1] != self.traits.dimensions:
+            raise ValueError("the length of the model's vectors has changed; restart the router")
+        return vectors

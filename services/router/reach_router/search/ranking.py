@@ -1,0 +1,64 @@
+"""Fuses words and meaning into one order, with room for each intent of a query. Pure."""
+
+import numpy as np
+
+from reach_router.search.embedders import Vectors
+from reach_router.search.index import Index, Scores, SlotArray
+from reach_router.search.text import terms
+
+# What a term that only one skill has adds to a similarity of at most 1.
+WORD_WEIGHT = 0.08
+# How much of the whole query's score counts within each intent, whose sentence may lack context.
+CONTEXT_SHARE = 0.5
+# At 1 the best skills of all intents would tie, even that of a greeting. At 0 a wordy intent
+# would take every place.
+LEVELLING = 0.6
+# Less than this, with no word in common, is no match.
+MIN_SIMILARITY = 0.05
+
+
+def rank(
+    index: Index,
+    slots: SlotArray,
+    texts: list[str],
+    vectors: Vectors | None,
+    baseline: float,
+    top_k: int,
+) -> list[tuple[str, float]]:
+    """`texts` are the query and then its intents. `vectors` has a row for each."""
+    if not len(slots):
+        return []
+    words = index.bm25([terms(text) for text in texts], slots)
+    scores, related = WORD_WEIGHT * words, words.any(axis=0)
+    if vectors is not None:
+        similarity = _similarity(index, slots, vectors, baseline, words)
+        scores += similarity
+        related |= similarity.max(axis=0) >= MIN_SIMILARITY
+    candidates = np.flatnonzero(related)
+    final = _merge_intents(scores)[candidates].round(5)
+    if len(final) > top_k:
+        best = final >= np.partition(final, -top_k)[-top_k]
+        candidates, final = candidates[best], final[best]
+    names = (index.documents[slot].name for slot in slots[candidates].tolist())
+    matches = zip(names, final.tolist(), strict=True)
+    return sorted(matches, key=lambda match: (-match[1], match[0]))[:top_k]
+
+
+def _similarity(
+    index: Index, slots: SlotArray, vectors: Vectors, baseline: float, words: Scores
+) -> Scores:
+    similarity = (index.cosines(vectors, slots) - baseline) / (1 - baseline)
+    similarity[~vectors.any(axis=1)] = 0
+    if (waiting := ~index.embedded(slots)).any():
+        # Until it has a vector, a skill is taken to be as close in meaning as it is in words.
+        closest = similarity[:, ~waiting].max(axis=1, keepdims=True, initial=0)
+        share = words[:, waiting] / np.maximum(words.max(axis=1, keepdims=True), 1e-9)
+        similarity[:, waiting] = closest * share
+    return similarity
+
+
+def _merge_intents(scores: Scores) -> Scores:
+    """A skill scores as well as it does for the intent that it serves best."""
+    mixed = (1 - CONTEXT_SHARE) * scores + CONTEXT_SHARE * scores[0]
+    best = mixed.max(axis=1, keepdims=True)
+    return np.asarray((mixed + LEVELLING * (best[0] - best)).max(axis=0))

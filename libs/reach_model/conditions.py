@@ -31,6 +31,18 @@ VARIABLES = {
     "payload": cel.Type.DYN,
 }
 
+_JSON_TYPES = {
+    "INT": "integer",
+    "UINT": "integer",
+    "DOUBLE": "number",
+    "BOOL": "boolean",
+    "STRING": "string",
+    "LIST": "array",
+    "MAP": "object",
+    "NULL": "null",
+    "DYN": None,
+}
+
 # It also matches inside strings and comments. Passing a value too many does no harm.
 _REFERENCE = re.compile(
     r"\b(caller|origin|provider|skill|context|payload)\b(?:\s*\.\s*(\w+)\b(?!\s*(?:\(|//)))?"
@@ -47,7 +59,9 @@ class ConditionError(Exception):
 class Condition:
     def __init__(self, text: str) -> None:
         self.text = text
-        self._program = _compile(text)
+        self._program = _compile(text, None)
+        if self._program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+            raise ValueError("its value is not true or false")
         references = _REFERENCE.findall(text)
         self._maps_lists = bool(_MAPS_LISTS.search(text))
         self._fixed = {f"{root}.{field}" for root, field in references} & VARIABLES.keys()
@@ -69,7 +83,7 @@ class Condition:
         try:
             if self._maps_lists or (self._fields and rb"\u0000" in msgspec.json.encode(data)):
                 for name in self._fields:
-                    self._check(name, data[name])
+                    _check(name, data[name], self._maps_lists)
             result = self._program.eval(None, data)
             outcome = result.value()
         except Exception as error:  # Some faults are raised and others are returned.
@@ -80,13 +94,39 @@ class Condition:
             raise ConditionError(_STATUS.sub("", outcome))
         raise ConditionError("its value is not true or false")
 
-    def _check(self, name: str, value: object) -> None:
-        for part in _parts(value):
-            # The library would cut the text there, and `endsWith` could wrongly allow.
-            if isinstance(part, str) and "\0" in part:
-                raise ConditionError(f"the {name} holds a NUL character")
-            if self._maps_lists and isinstance(part, list | dict) and len(part) > MAX_MAPPED_ITEMS:
-                raise ConditionError(f"map and filter take at most {MAX_MAPPED_ITEMS} items")
+
+class Formula:
+    """An expression whose value is any JSON."""
+
+    def __init__(self, text: str, variables: tuple[str, ...]) -> None:
+        self._program = _compile(text, variables)
+        self._maps_lists = bool(_MAPS_LISTS.search(text))
+        kind = self._program.return_type().name().partition("<")[0]
+        if kind not in _JSON_TYPES:
+            raise ValueError(f"JSON has no {kind.lower()}; convert it with string()")
+        self.json_type = _JSON_TYPES[kind]
+
+    def value(self, data: Mapping[str, Any]) -> Any:
+        """Raises ConditionError."""
+        try:
+            for name, value in data.items():
+                _check(name, value, self._maps_lists)
+            result = self._program.eval(None, data)
+            outcome = result.plain_value()
+        except Exception as error:
+            raise ConditionError(_STATUS.sub("", str(error))) from None
+        if result.type() == cel.Type.ERROR:
+            raise ConditionError(_STATUS.sub("", outcome))
+        return outcome
+
+
+def _check(name: str, value: object, maps_lists: bool) -> None:
+    for part in _parts(value):
+        # The library would cut the text there, and `endsWith` could wrongly allow.
+        if isinstance(part, str) and "\0" in part:
+            raise ConditionError(f"the {name} holds a NUL character")
+        if maps_lists and isinstance(part, list | dict) and len(part) > MAX_MAPPED_ITEMS:
+            raise ConditionError(f"map and filter take at most {MAX_MAPPED_ITEMS} items")
 
 
 @lru_cache(maxsize=8192)
@@ -107,21 +147,18 @@ def _parts(value: object) -> Iterator[object]:
 
 
 @cache
-def _environment() -> cel.Env:
-    return cel.NewEnv(variables=VARIABLES)
+def _environment(names: tuple[str, ...] | None) -> cel.Env:
+    return cel.NewEnv(variables=dict.fromkeys(names, cel.Type.DYN) if names else VARIABLES)
 
 
-def _compile(text: str) -> cel.Expression:
+def _compile(text: str, names: tuple[str, ...] | None) -> cel.Expression:
     if len(text) > MAX_CONDITION_CHARS or "\0" in text:
         raise ValueError(f"it must be at most {MAX_CONDITION_CHARS} characters, without NUL")
     try:
-        program = _environment().compile(text)
+        return _environment(names).compile(text)
     except RuntimeError as error:
         found = _COMPILE_ERROR.search(str(error))
         cause = f"{found[2]} at column {found[1]}" if found else _STATUS.sub("", str(error))
         if "undeclared reference" in cause:
-            cause += f"; the variables are {', '.join(VARIABLES)}"
+            cause += f"; the variables are {', '.join(names or VARIABLES)}"
         raise ValueError(f"it does not compile: {cause}") from None
-    if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
-        raise ValueError("its value is not true or false")
-    return program

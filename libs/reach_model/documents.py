@@ -12,6 +12,7 @@ from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MANIFEST_BYTES, check_size
 from reach_model import identity
+from reach_model.chain import Chain
 from reach_model.fields import (
     Amount,
     ConditionText,
@@ -127,11 +128,12 @@ class Settings(Model):
     strict_dictionary: bool = False
 
 
-Parsed = Route | Policy | SkillDocument | Issuer | Settings
+Parsed = Route | Policy | SkillDocument | Chain | Issuer | Settings
 _MODELS: dict[str, type[Parsed]] = {
     "route": Route,
     "policy": Policy,
     "skill": SkillDocument,
+    "chain": Chain,
     "issuer": Issuer,
     "settings": Settings,
 }
@@ -197,6 +199,9 @@ def concerns(document: common_pb2.Document) -> list[str]:
     model = parse(document)
     if isinstance(model, Rule):
         return [model.target_skill]
+    # A chain acts with its callers' rights and its owner sees the result, so its steps count.
+    if isinstance(model, Chain):
+        return [model.name, model.skill_name, *model.called_skills]
     if isinstance(model, SkillDocument):
         return [model.name, *model.aliases]
     return ["*"]

@@ -119,7 +119,7 @@ def _name(*, pattern: bool) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _accepted_by(parse: Callable[[str], object]) -> AfterValidator:
+def accepted_by(parse: Callable[[str], object]) -> AfterValidator:
     def check(text: str) -> str:
         if not text.strip():
             raise ValueError("it is empty; give a value or remove the field")
@@ -135,6 +135,6 @@ Pattern = Annotated[Text, _name(pattern=True)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Milliseconds = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_MS), BeforeValidator(_whole)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
-ConditionText = Annotated[Text, _accepted_by(compile_condition)]
+ConditionText = Annotated[Text, accepted_by(compile_condition)]
 VersionText = Annotated[Text, AfterValidator(lambda text: str(parse_version(text)))]
-RangeText = Annotated[Text, _accepted_by(parse_range)]
+RangeText = Annotated[Text, accepted_by(parse_range)]

@@ -211,6 +211,8 @@ class Skill(_message.Message):
     NORMALIZE_OUTPUT_FIELD_NUMBER: _builtins.int
     MAX_ITERATIONS_FIELD_NUMBER: _builtins.int
     LOCAL_TO_FIELD_NUMBER: _builtins.int
+    COMPENSATE_FIELD_NUMBER: _builtins.int
+    CHAIN_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     """Semantic version. Unset: the agent's version."""
@@ -249,6 +251,12 @@ class Skill(_message.Message):
     The name is then AGENT_ID:TOOL. To that agent TOOL means this skill, and no
     longer a shared one of that name.
     """
+    compensate: _builtins.str
+    """The skill that undoes a call of this one, after a timeout or as part of a
+    chain's rollback. The provider must be allowed to provide that skill too.
+    """
+    chain_json: _builtins.str
+    """Set by the mesh for a chain: its compiled `steps` and `result`."""
     @_builtins.property
     def allowed_callers(self) -> Global___CallerList:
         """When present, these callers need no route or policy, and nobody else but
@@ -290,10 +298,12 @@ class Skill(_message.Message):
         normalize_output: _builtins.bool | None = ...,
         max_iterations: _builtins.int = ...,
         local_to: _builtins.str = ...,
+        compensate: _builtins.str = ...,
+        chain_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "_normalize_output", b"_normalize_output", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "normalize_output", b"normalize_output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "_normalize_output", b"_normalize_output", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "author", b"author", "avoid_when", b"avoid_when", "category", b"category", "depends_on", b"depends_on", "description", b"description", "examples", b"examples", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "local_to", b"local_to", "max_iterations", b"max_iterations", "max_output_len", b"max_output_len", "name", b"name", "normalize_output", b"normalize_output", "output_schema_json", b"output_schema_json", "rate_limit", b"rate_limit", "read_timeout_ms", b"read_timeout_ms", "require_permission", b"require_permission", "scope", b"scope", "tags", b"tags", "timeout_ms", b"timeout_ms", "usage_hint", b"usage_hint", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel", "_normalize_output", b"_normalize_output", "allow_parallel", b"allow_parallel", "allowed_callers", b"allowed_callers", "author", b"author", "avoid_when", b"avoid_when", "category", b"category", "chain_json", b"chain_json", "compensate", b"compensate", "depends_on", b"depends_on", "description", b"description", "examples", b"examples", "idempotent", b"idempotent", "input_schema_json", b"input_schema_json", "local_to", b"local_to", "max_iterations", b"max_iterations", "max_output_len", b"max_output_len", "name", b"name", "normalize_output", b"normalize_output", "output_schema_json", b"output_schema_json", "rate_limit", b"rate_limit", "read_timeout_ms", b"read_timeout_ms", "require_permission", b"require_permission", "scope", b"scope", "tags", b"tags", "timeout_ms", b"timeout_ms", "usage_hint", b"usage_hint", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_parallel: _TypeAlias = _typing.Literal["allow_parallel"]  # noqa: Y015
     _WhichOneofArgType__allow_parallel: _TypeAlias = _typing.Literal["_allow_parallel", b"_allow_parallel"]  # noqa: Y015
@@ -436,7 +446,7 @@ class Document(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     BODY_JSON_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"route", "policy", "skill", "issuer" or "settings"."""
+    """"route", "policy", "skill", "chain", "issuer" or "settings"."""
     name: _builtins.str
     body_json: _builtins.str
     """The fields of the YAML form, without the wrapper key."""

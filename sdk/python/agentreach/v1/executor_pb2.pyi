@@ -74,6 +74,8 @@ class Task(_message.Message):
     QUESTIONS_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
+    PARTIAL_JSON_FIELD_NUMBER: _builtins.int
+    ROLLBACK_TASK_ID_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     state: Global___TaskState.ValueType
     skill: _builtins.str
@@ -98,6 +100,12 @@ class Task(_message.Message):
     session_id: _builtins.str
     output_truncated: _builtins.bool
     """output_json is cut to the skill's max_output_len; GetTask has the whole."""
+    partial_json: _builtins.str
+    """Of a chain that did not succeed: the outputs of the steps that did, by
+    name. Of a rollback that did not: its report.
+    """
+    rollback_task_id: _builtins.str
+    """The task that undoes what this one did. Set when it ends, if there is any."""
     @_builtins.property
     def error(self) -> _common_pb2.Error:
         """Set once it has failed or was cancelled."""
@@ -134,10 +142,12 @@ class Task(_message.Message):
         questions: _abc.Iterable[Global___Question] | None = ...,
         session_id: _builtins.str = ...,
         output_truncated: _builtins.bool = ...,
+        partial_json: _builtins.str = ...,
+        rollback_task_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "parent_task_id", b"parent_task_id", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "parent_task_id", b"parent_task_id", "partial_json", b"partial_json", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "rollback_task_id", b"rollback_task_id", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,6 +298,8 @@ class StateChanged(_message.Message):
     APPROVALS_FIELD_NUMBER: _builtins.int
     QUESTIONS_FIELD_NUMBER: _builtins.int
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
+    PARTIAL_JSON_FIELD_NUMBER: _builtins.int
+    ROLLBACK_TASK_ID_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     detail: _builtins.str
     """Why, where the state alone does not say."""
@@ -295,6 +307,8 @@ class StateChanged(_message.Message):
     outcome_unknown: _builtins.bool
     output_truncated: _builtins.bool
     """As in Task."""
+    partial_json: _builtins.str
+    rollback_task_id: _builtins.str
     @_builtins.property
     def error(self) -> _common_pb2.Error: ...
     @_builtins.property
@@ -312,10 +326,12 @@ class StateChanged(_message.Message):
         approvals: _abc.Iterable[Global___Approval] | None = ...,
         questions: _abc.Iterable[Global___Question] | None = ...,
         output_truncated: _builtins.bool = ...,
+        partial_json: _builtins.str = ...,
+        rollback_task_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "questions", b"questions", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "detail", b"detail", "error", b"error", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "partial_json", b"partial_json", "questions", b"questions", "rollback_task_id", b"rollback_task_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,6 +381,8 @@ class SubmitRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
+    CHAIN_JSON_FIELD_NUMBER: _builtins.int
+    RESUME_TASK_ID_FIELD_NUMBER: _builtins.int
     skill: _builtins.str
     payload_json: _builtins.str
     """Unset: {}."""
@@ -397,6 +415,17 @@ class SubmitRequest(_message.Message):
     """Makes the call a turn of this caller's conversation with the skill. It goes
     to the last turn's agent while that one lives, with the earlier turns.
     """
+    chain_json: _builtins.str
+    """Runs this chain instead of a skill, with the payload as its input: the
+    body of a `chain` document, whose name may be left out. It needs no route,
+    since each step is authorized as the caller's own call. Fails with
+    INVALID_DOCUMENT if it does not pass the checks of Apply.
+    """
+    resume_task_id: _builtins.str
+    """Continues this caller's chain that failed or was cancelled, as a new task
+    that repeats no step whose effect stands. A repeat gives the same new task.
+    Only timeout_ms, wait_ms and reason go with it. Fails with NOT_RESUMABLE.
+    """
     @_builtins.property
     def question(self) -> Global___Question:
         """Asks the task's callers instead of a skill. Needs parent_token; the skill
@@ -419,10 +448,12 @@ class SubmitRequest(_message.Message):
         traceparent: _builtins.str = ...,
         session_id: _builtins.str = ...,
         question: Global___Question | None = ...,
+        chain_json: _builtins.str = ...,
+        resume_task_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_json", b"context_json", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "question", b"question", "reason", b"reason", "session_id", b"session_id", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain_json", b"chain_json", "context_json", b"context_json", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "question", b"question", "reason", b"reason", "resume_task_id", b"resume_task_id", "session_id", b"session_id", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -992,7 +1023,8 @@ class AttachResponse(_message.Message):
     @_builtins.property
     def cancels(self) -> _containers.RepeatedCompositeFieldContainer[_agent_pb2.AttemptRef]:
         """Stop these attempts and forget them. If a handler finishes anyway, its
-        result may still be sent; it is audited and changes nothing.
+        result may still be sent; it is audited and leaves the task as it ended.
+        Otherwise send `stopped` once the handler no longer runs.
         """
 
     def __init__(

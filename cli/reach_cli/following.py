@@ -46,6 +46,8 @@ async def follow_to_output(mesh: Mesh, task_id: str, as_json: bool) -> None:
     finally:
         display.end_line()
     print_outcome(ending, one_line=as_json)
+    if ending.output_truncated and not as_json:
+        note(f"the output is truncated; see `reach task get {task_id} --whole`")
 
 
 def print_outcome(ending: executor_pb2.StateChanged, one_line: bool = False) -> None:

@@ -50,7 +50,7 @@ def facts_about(prefix: str, caller: Caller) -> Facts:
 
 def could_find(routes: Sequence[Route], skill: common_pb2.Skill, caller: Caller) -> bool:
     """Whether some call could pass the first step. If none could, the skill is private."""
-    if not routes:  # Most skills of a large mesh; spare them the wording of a refusal.
+    if not (routes or skill.local_to):  # Most skills; spare them the wording of a refusal.
         return bool(_standing(skill.allowed_callers.callers, caller))
     offer = Offer(skill)
     facts = facts_about("caller", caller) | offer.facts
@@ -62,6 +62,9 @@ def find(
 ) -> Finding:
     """`routes` are those for this caller and skill, in deciding order."""
     who, skill = caller.subject, offer.skill.name
+    if (owner := offer.skill.local_to) and who != owner:
+        cause = f"{skill!r} is a local tool, which only {owner!r} may call"
+        return Finding(ALLOWED_CALLERS, refusal=_not_found(ALLOWED_CALLERS, cause))
     standing = _standing(offer.allowed_callers, caller)
     if offer.allowed_callers is not None and not standing:
         cause = f"{who!r} is not among the allowed_callers of {skill!r}"

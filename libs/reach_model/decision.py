@@ -177,7 +177,7 @@ def _find(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> _Found:
             unlabelled.append(_Candidate(offer, finding, ()))
         else:
             providers = offer.providers
-            if who in offer.agent_ids:
+            if who in offer.agent_ids and not offer.skill.local_to:
                 providers = tuple(each for each in providers if each.agent_id != who)
             selected.append(_Candidate(offer, finding, providers))
         if trace and why:
@@ -226,7 +226,7 @@ def _why_unfit(offer: Offer, route: Route | None, call: Call) -> str:
         return f"version {version} is outside the range {route.version} of route {route.name!r}"
     if route and route.versions and not route.versions.get(_share_of(version, route) or ""):
         return f"route {route.name!r} gives version {version} no traffic"
-    if offer.agent_ids == {call.caller.subject}:
+    if offer.agent_ids == {call.caller.subject} and not offer.skill.local_to:
         return "an agent is never routed to itself"
     return ""
 

@@ -9,7 +9,8 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MIB
 from reach_model.documents import KINDS, build, to_document
-from reach_model.fields import FieldError, fold, unknown
+from reach_model.fields import FieldError, Location, fold, unknown
+from reach_model.manifest import split_operations
 from reach_model.yamltext import LineError, Node, read_yaml
 
 MAX_FILE_BYTES = 16 * MIB
@@ -30,7 +31,9 @@ def load_documents(path: Path) -> list[common_pb2.Document]:
             and not file.is_dir()
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         ]
-    return _distinct((each for file in files for each in _parse(_read(file), str(file))), str(path))
+    return _distinct(
+        (each for file in files for each in _parse(read_text(file), str(file))), str(path)
+    )
 
 
 def parse_documents(text: str, source: str) -> list[common_pb2.Document]:
@@ -42,7 +45,7 @@ def _invalid(place: object, cause: object) -> ReachError:
     return ReachError("INVALID_DOCUMENT", f"{place}: {cause}")
 
 
-def _read(file: Path) -> str:
+def read_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
@@ -73,7 +76,8 @@ def _parse(text: str, source: str) -> Iterator[_Placed]:
     try:
         for root in read_yaml(_json_as_yaml(text) if source.lower().endswith(".json") else text):
             for kind, node in _bodies(root):
-                yield f"{source}:{node.line}", _document(kind, node)
+                for document in _documents(kind, node):
+                    yield f"{source}:{node.line}", document
     except LineError as error:
         raise _invalid(f"{source}:{error.line}", error) from None
 
@@ -121,10 +125,12 @@ def _bodies(root: Node) -> Iterator[tuple[str, Node]]:
             yield from ((kind, body) for body in _each(wrapped))
 
 
-def _document(kind: str, node: Node) -> common_pb2.Document:
+def _documents(kind: str, node: Node) -> Iterator[common_pb2.Document]:
+    at: Location = ()
     try:
-        return to_document(kind, build(kind, node.value))
+        for at, body in split_operations(node.value) if kind == "skill" else [(at, node.value)]:  # noqa: B007, B020
+            yield to_document(kind, build(kind, body))
     except FieldError as error:
-        raise LineError(node.line_of(error.location), str(error)) from None
+        raise LineError(node.line_of(at + error.location), str(error)) from None
     except ReachError as error:
         raise LineError(node.line, error.message) from None

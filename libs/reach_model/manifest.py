@@ -3,12 +3,13 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MAX_TIMEOUT_MS
+from agentreach.wire.limits import MAX_PAYLOAD_BYTES, MAX_TIMEOUT_MS
+from agentreach.wire.operations import DEFAULT_OPERATION, SHARED_BY_OPERATIONS, operation_name
 from reach_model.fields import (
     Amount,
     FieldError,
@@ -19,12 +20,14 @@ from reach_model.fields import (
     Pattern,
     Text,
     VersionText,
+    Whole,
     as_text,
     fold,
     one_of,
     unknown,
     with_known_keys,
 )
+from reach_model.outputs import MIN_OUTPUT_LEN
 from reach_model.schemas import compile_schema
 
 _TYPES = ("string", "integer", "number", "boolean", "object", "array", "null")
@@ -113,6 +116,24 @@ ShortSchema = Annotated[dict[str, Any], AfterValidator(_clean_fields)]
 RawSchema = Annotated[dict[str, Any], AfterValidator(_clean_schema)]
 
 
+Iterations = Annotated[Whole, Field(ge=1, le=1_000_000)]
+
+
+class SkillExample(Model):
+    description: Text = ""
+    input: dict[str, Any] | None = None
+    output: Any = None
+
+    def to_proto(self) -> common_pb2.SkillExample:
+        values = {"input_json": self.input, "output_json": self.output}
+        texts = {key: jsontext.dumps(value) for key, value in values.items() if value is not None}
+        return common_pb2.SkillExample(description=self.description, **texts)
+
+
+def _as_example(given: Any) -> Any:
+    return {"description": given} if isinstance(given, str) else given
+
+
 class SkillMetadata(Model):
     may_be_blank = ("author", "category", "tags")
 
@@ -150,6 +171,11 @@ class SkillDocument(Model):
     input_schema: RawSchema | None = None
     output_schema: RawSchema | None = None
     policy: SkillPolicy = Field(default_factory=SkillPolicy)
+    depends_on: tuple[Name, ...] | None = None
+    examples: tuple[Annotated[SkillExample, BeforeValidator(_as_example)], ...] | None = None
+    max_output_len: Annotated[Whole, Field(ge=MIN_OUTPUT_LEN, le=MAX_PAYLOAD_BYTES)] | None = None
+    normalize_output: bool | None = None
+    max_iterations: Iterations | None = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -158,6 +184,12 @@ class SkillDocument(Model):
                 raise FieldError((raw,), f"give {short} or {raw}, not both")
         if len({self.name, *self.aliases}) <= len(self.aliases):
             raise FieldError(("aliases",), "an alias repeats the name or another alias")
+        if self.examples and (inputs := _schema_text(self.inputs, self.input_schema)):
+            for at, example in enumerate(self.examples):
+                if example.input is None:
+                    continue
+                if problem := compile_schema(inputs).problem(example.input):
+                    raise FieldError(("examples", at, "input"), f"it does not fit: {problem}")
         return self
 
     def to_skill(self) -> common_pb2.Skill:
@@ -181,10 +213,63 @@ class SkillDocument(Model):
             "author": self.metadata.author,
             "category": self.metadata.category,
             "tags": self.metadata.tags,
+            "depends_on": self.depends_on,
+            "examples": self.examples and [example.to_proto() for example in self.examples],
+            "max_output_len": self.max_output_len,
+            "normalize_output": self.normalize_output,
+            "max_iterations": self.max_iterations,
             **dict(self.policy),
         }
         kept = {field.name: value for field, value in declared.ListFields()}
         return common_pb2.Skill(**kept | {k: v for k, v in stated.items() if v is not None})
+
+
+def split_operations(body: Any) -> list[tuple[Location, Any]]:
+    """A manifest with `operations` is one document for each. Says where each was written."""
+    if not isinstance(body, dict):
+        return [((), body)]
+    known = list(SkillDocument.model_fields)
+    skill = with_known_keys(body, [*known, "operations"])
+    operations = skill.pop("operations", None) or {}
+    if not isinstance(operations, dict):
+        raise FieldError(("operations",), "expected each operation's name, with its fields")
+    shared = {key: value for key, value in skill.items() if key in SHARED_BY_OPERATIONS}
+    split: dict[str, tuple[Location, Any]] = {DEFAULT_OPERATION: ((), skill)}
+    for operation, given in operations.items():
+        at = ("operations", operation)
+        if not operation.isidentifier() or not isinstance(given, dict | None):
+            raise FieldError(at, "an operation is one word, such as `forecast:`, and its fields")
+        try:
+            own = with_known_keys(given or {}, [key for key in known if key != "name"])
+        except FieldError as error:
+            raise FieldError(at + error.location, str(error)) from None
+        base = skill if operation == DEFAULT_OPERATION else shared
+        for group in ("metadata", "policy"):
+            # Stating one limit must not drop the skill's others, such as require_permission.
+            if isinstance(base.get(group), dict) and isinstance(own.get(group), dict):
+                restated = set(map(fold, own[group]))
+                own[group] |= {k: v for k, v in base[group].items() if fold(k) not in restated}
+        name = operation_name(str(as_text(skill.get("name", ""))).strip(), operation)
+        split[operation] = (at, base | own | {"name": name})
+    return list(split.values())
+
+
+def from_function(definition: Any) -> dict[str, Any]:
+    """The manifest in an OpenAI function definition. Manifest fields may stand beside its own."""
+    if not isinstance(definition, dict):
+        raise FieldError((), "expected an object with `name`, `description` and `parameters`")
+    known = [*SkillDocument.model_fields, "parameters", "strict", "type"]
+    fields = with_known_keys(definition, [*known, "function"])
+    function = fields.pop("function", {})
+    if not isinstance(function, dict):
+        raise FieldError(("function",), "expected an object with `name` and `parameters`")
+    fields |= with_known_keys(function, known)
+    if fold(str(fields.pop("type", "function"))) != "function":
+        raise FieldError(("type",), 'expected "function"')
+    fields.pop("strict", None)
+    if (parameters := fields.pop("parameters", None)) is not None:
+        fields["input_schema"] = parameters
+    return fields
 
 
 def _schema_text(short: dict[str, Any] | None, raw: dict[str, Any] | None) -> str | None:

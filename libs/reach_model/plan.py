@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from msgspec import Struct
+
 from agentreach.v1 import common_pb2, router_pb2
 from reach_model.conditions import compile_condition
 from reach_model.documents import Policy, Route, parse
@@ -24,6 +26,14 @@ class Provider:
     lease_ms: int
 
 
+class Handling(Struct, frozen=True, array_like=True, gc=False):
+    """What few skills ask for. It is stored with an attempt, so fields are only added last."""
+
+    max_output_len: int = 0
+    normalize_output: bool = False
+    max_iterations: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Terms:
     """How one declaration of a skill is to be run."""
@@ -38,6 +48,7 @@ class Terms:
     secret_fields: tuple[str, ...] = ()
     input_schema: Schema | None = None
     output_schema: Schema | None = None
+    handling: Handling | None = None
 
 
 class Offer:
@@ -55,6 +66,8 @@ class Offer:
         self.agent_ids = {agent.agent_id for agent in self.agents}
         listed = skill.HasField("allowed_callers")
         self.allowed_callers = tuple(skill.allowed_callers.callers) if listed else None
+        if skill.local_to:
+            self.allowed_callers = (skill.local_to,)
         self.labels = dict(self.agents[0].metadata) if self.agents else None
         self.facts: dict[str, Any] = {
             "skill.name": skill.name,
@@ -72,6 +85,7 @@ class Offer:
         outputs = compile_schema(skill.output_schema_json) if skill.output_schema_json else None
         secrets = {name for schema in (inputs, outputs) if schema for name in schema.secret_fields}
         read_only = skill.scope == common_pb2.SCOPE_READ_ONLY
+        handling = Handling(skill.max_output_len, skill.normalize_output, skill.max_iterations)
         return Terms(
             version=self.version,
             read_only=read_only,
@@ -83,6 +97,7 @@ class Offer:
             secret_fields=tuple(sorted(secrets)),
             input_schema=inputs,
             output_schema=outputs,
+            handling=None if handling == Handling() else handling,
         )
 
 

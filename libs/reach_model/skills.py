@@ -3,6 +3,8 @@
 from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MANIFEST_BYTES, MAX_TIMEOUT_MS
+from agentreach.wire.operations import local_name, tool_of
+from reach_model.outputs import MIN_OUTPUT_LEN
 from reach_model.schemas import compile_schema
 from reach_model.versions import UNVERSIONED, parse_version
 
@@ -42,6 +44,14 @@ def check_agent(agent: common_pb2.Agent) -> None:
     seen: set[str] = set()
     for skill in agent.skills:
         _check_skill(skill)
+        if skill.local_to and (
+            skill.local_to != agent.agent_id
+            or not tool_of(skill.name)
+            or skill.name != local_name(agent.agent_id, tool_of(skill.name))
+        ):
+            wanted = local_name(agent.agent_id, "TOOL")
+            message = f"skill {skill.name!r}: a local tool is its own agent's, and named {wanted}"
+            raise ReachError("INVALID_ARGUMENT", message)
         # A dispatch names only the skill, so one process cannot tell two versions apart.
         if skill.name in seen:
             raise ReachError("INVALID_ARGUMENT", f"skill {skill.name!r} is declared twice")
@@ -79,6 +89,10 @@ def _check_skill(skill: common_pb2.Skill) -> None:
         check_name(f"allowed caller of {what}", caller, pattern=True)
     for tag in skill.tags:
         check_name(f"tag of {what}", tag, pattern=True)
+    for name in skill.depends_on:
+        check_name(f"dependency of {what}", name)
+    if 0 < skill.max_output_len < MIN_OUTPUT_LEN:
+        raise ReachError("INVALID_ARGUMENT", f"{what}: max_output_len is at least {MIN_OUTPUT_LEN}")
     if not 0 <= skill.rate_limit < float("inf"):
         raise ReachError("INVALID_ARGUMENT", f"{what}: rate_limit must be 0 or more")
     if max(skill.timeout_ms, skill.read_timeout_ms) > MAX_TIMEOUT_MS:

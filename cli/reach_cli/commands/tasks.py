@@ -23,8 +23,12 @@ async def watch(task_id: options.TaskId, as_json: options.AsJson = False) -> Non
         await follow_to_output(mesh, task_id, as_json)
 
 
-async def get(task_id: options.TaskId, as_json: options.AsJson = False) -> None:
-    request = executor_pb2.GetTaskRequest(task_id=task_id)
+async def get(
+    task_id: options.TaskId,
+    whole: Annotated[bool, typer.Option("--whole", help="Ignore max_output_len.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    request = executor_pb2.GetTaskRequest(task_id=task_id, whole_output=whole)
     async with connect() as mesh:
         _show((await mesh.ask(mesh.executor.GetTask, request)).task, as_json)
 

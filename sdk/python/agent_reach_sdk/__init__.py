@@ -2,6 +2,7 @@
 
 from agent_reach_sdk._agent import Agent
 from agent_reach_sdk._async_agent import AsyncAgent
+from agent_reach_sdk._base_skill import BaseSkill
 from agent_reach_sdk._capability import Capability
 from agent_reach_sdk._context import AsyncTaskContext, TaskContext
 from agent_reach_sdk._events import AttemptStarted, Chunk, Event, Progress, StateChanged, Status
@@ -14,6 +15,7 @@ __all__ = [
     "AsyncTask",
     "AsyncTaskContext",
     "AttemptStarted",
+    "BaseSkill",
     "Capability",
     "Chunk",
     "Event",

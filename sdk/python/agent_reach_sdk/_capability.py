@@ -9,7 +9,9 @@ from agentreach.wire.errors import ReachError
 
 _SCOPES = {"read_only": common_pb2.SCOPE_READ_ONLY, "write": common_pb2.SCOPE_WRITE}
 _SCHEMAS = ("input_schema", "output_schema")
+_SIDES = ("input", "output")
 _FIELDS = common_pb2.Skill.DESCRIPTOR.fields_by_name
+FIELD_NAMES = tuple(name.removesuffix("_json") for name in _FIELDS)
 
 
 class Capability:
@@ -45,8 +47,7 @@ def _as_proto_field(key: str, value: Any) -> dict[str, Any]:
             value = schema_of(value, output=key == "output_schema")
         return {f"{key}_json": jsontext.dumps(value, key)}
     if key not in _FIELDS:
-        known = ", ".join(name.removesuffix("_json") for name in _FIELDS)
-        raise ValueError(f"the fields are {known}")
+        raise ValueError(f"the fields are {', '.join(FIELD_NAMES)}")
     if key == "scope":
         if value not in _SCOPES:
             raise ValueError('it must be "read_only" or "write"')
@@ -55,4 +56,13 @@ def _as_proto_field(key: str, value: Any) -> dict[str, Any]:
         raise ValueError("it must be a list")
     if key == "allowed_callers":
         return {key: common_pb2.CallerList(callers=value)}
+    if key == "examples":
+        return {key: list(map(_as_example, value))}
     return {key: value}
+
+
+def _as_example(given: str | Mapping[str, Any]) -> dict[str, str]:
+    if isinstance(given, str):
+        return {"description": given}
+    values = {f"{key}_json": jsontext.dumps(given[key]) for key in given if key in _SIDES}
+    return {key: value for key, value in dict(given).items() if key not in _SIDES} | values

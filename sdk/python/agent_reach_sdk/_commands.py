@@ -71,8 +71,10 @@ def submit(
     return command, size
 
 
-def get(task_id: str, wait_ms: int = 0) -> Command:
-    request = executor_pb2.GetTaskRequest(task_id=checked_id(task_id), wait_ms=wait_ms)
+def get(task_id: str, wait_ms: int = 0, *, whole: bool = False) -> Command:
+    request = executor_pb2.GetTaskRequest(
+        task_id=checked_id(task_id), wait_ms=wait_ms, whole_output=whole
+    )
     return Command(id=_next_id(), get=request)
 
 

@@ -89,6 +89,11 @@ class _Handle:
         return self._task.outcome_unknown
 
     @property
+    def truncated(self) -> bool:
+        """The result is cut to the skill's `max_output_len`; `whole_result()` has all of it."""
+        return self._task.output_truncated
+
+    @property
     def approvals(self) -> tuple[executor_pb2.Approval, ...]:
         """What this task, or one below it, is waiting for."""
         return tuple(self._task.approvals)
@@ -101,6 +106,13 @@ class _Handle:
         if self._task.state == TASK_STATE_SUCCEEDED:
             return jsontext.loads(self._task.output_json or "null", "output")
         raise self.error or CallError("CANCELLED", f"task {self.task_id} was cancelled")
+
+    async def _whole_result(self, timeout: float | None) -> Any:
+        await self._wait(timeout)
+        if not self.truncated:
+            return self._result()
+        whole = _commands.task_of(await self._line.ask(_commands.get(self.task_id, whole=True)))
+        return jsontext.loads(whole.output_json, "output")
 
     async def _refresh(self, wait_ms: int = 0) -> None:
         if not self.status.finished:
@@ -150,6 +162,9 @@ class AsyncTask(_Handle):
             await self._wait(timeout)
         return self._result()
 
+    async def whole_result(self, timeout: float | None = None) -> Any:
+        return await self._whole_result(timeout)
+
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         finished = False
         while not finished:
@@ -180,6 +195,10 @@ class Task(_Handle):
         if self._task.state != TASK_STATE_SUCCEEDED:
             _blocking.run(self._line.link.loop, self._wait(timeout))
         return self._result()
+
+    def whole_result(self, timeout: float | None = None) -> Any:
+        """Like wait_result(), but never truncated."""
+        return _blocking.run(self._line.link.loop, self._whole_result(timeout))
 
     def events(self, after: int = 0) -> Iterator[Event]:
         """Yields every event after that sequence, once and in order, until the task ends."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
+from agent_reach_sdk._base_skill import BaseSkill, offerings
 from agent_reach_sdk._capability import Capability
 from agent_reach_sdk._handlers import Handler
 from agentreach.v1 import common_pb2
@@ -94,6 +95,11 @@ class Profile:
             return function
 
         return offer
+
+    def add_skill(self, skill: BaseSkill, **fields: Any) -> None:
+        """Offers each of its operations from the next register(). `fields` apply to them all."""
+        for name, (method, declared) in offerings(skill).items():
+            self.skill(name, **declared | fields)(method)
 
     def _describe(self, *, ready: bool) -> common_pb2.Agent:
         agent = common_pb2.Agent(

@@ -14,6 +14,10 @@ from reach_executor.outbox import Outbox
 from reach_executor.plans import Plans
 from reach_model.decision import Grant, decide
 from reach_model.plan import Plan
+from reach_server import logs
+
+LOGGED_REASONS = ("UNKNOWN_SKILL", "ROUTE_DENIED", "POLICY_DENIED", "NO_PROVIDER", "TOO_MANY_CALLS")
+MAX_LOGGED_PER_SECOND = 20  # the audit trail has them all
 
 
 class Gate:
@@ -26,6 +30,7 @@ class Gate:
         self._outbox = outbox
         self._max_stale_ms = max_stale_ms
         self.rates = RateLimits()
+        self._log_second = self._logged = 0
 
     def authorize(self, task: Task, plan: Plan) -> Sequence[Grant] | ReachError:
         """Also notes on the new task what its name resolved to and which rules decided."""
@@ -57,7 +62,17 @@ class Gate:
 
     def record_refusal(self, task: Task, error: ReachError) -> None:
         metrics.REFUSALS.labels(error.reason).inc()
+        if error.reason in LOGGED_REASONS:
+            self._log_refusal(task, error)
         # These two would only make worse what caused them.
         if not (self._journal.problem or self._outbox.full):
             record = records.refusal(task, Failure.of(error))
             self._journal.put(record, record.ByteSize())
+
+    def _log_refusal(self, task: Task, error: ReachError) -> None:
+        if (second := now_ms() // 1000) != self._log_second:
+            self._log_second, self._logged = second, 0
+        self._logged += 1
+        if self._logged <= MAX_LOGGED_PER_SECOND:
+            caller = task.request.caller.subject
+            logs.warning("call_refused", caller=caller, skill=task.skill, reason=error.reason)

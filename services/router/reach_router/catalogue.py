@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
+from agentreach.wire.operations import LOCAL_SEPARATOR, tool_of
 from reach_model.documents import Policy, Route, SkillDocument, parse, to_document
 from reach_model.names import NameIndex, discard
 from reach_model.skills import name_problem
@@ -34,6 +35,8 @@ class Catalogue:
         self.names = NameIndex()
         self.rules = RuleIndex()
         self.drained: set[str] = set()
+        # The names of local tools, by the agent that they are private to.
+        self.local: dict[str, set[str]] = {}
         self._offered_by: dict[str, dict[str, list[str]]] = {}
         self._in_order: list[str] | None = None
 
@@ -53,6 +56,8 @@ class Catalogue:
                 impact.names.update(supply.document.aliases)
             if not supply.exists:
                 del self.supplies[name]
+        for name in [name for name in impact.names if LOCAL_SEPARATOR in name]:
+            self._index_local(name, impact)
         for name in impact.names:
             self._in_order = None
             if name in self.supplies or name in self.aliases:
@@ -66,6 +71,19 @@ class Catalogue:
         if self._in_order is None:
             self._in_order = sorted(self.supplies)
         return self._in_order
+
+    def _index_local(self, name: str, impact: Impact) -> None:
+        owner, supply = name.rpartition(LOCAL_SEPARATOR)[0], self.supplies.get(name)
+        was_local = name in self.local.get(owner, ())
+        discard(self.local, owner, name)
+        # One that its agent has dropped is not awaited: the shared tool takes its place again.
+        offered = supply and (supply.online or owner not in self._offered_by)
+        if supply and offered and any(each.local_to for each in supply.declarations):
+            self.local.setdefault(owner, set()).add(name)
+        elif not was_local:
+            return
+        impact.skills.add(tool_of(name))
+        impact.names.add(tool_of(name))
 
     def _touch(self, name: str, impact: Impact, *, declarations: bool = False) -> Supply:
         impact.skills.add(name)
@@ -83,6 +101,8 @@ class Catalogue:
                 bare = common_pb2.Agent(**fields)
                 offered = [skill.name for skill in entry.agent.skills]
                 self._offered_by.setdefault(bare.agent_id, {})[entry.key] = offered
+                for name in self.local.get(bare.agent_id, ()):
+                    self._touch(name, impact, declarations=True)
                 for skill in entry.agent.skills:
                     if self._touch(skill.name, impact).add_provider(entry.key, bare, skill):
                         impact.names.add(skill.name)

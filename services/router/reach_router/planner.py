@@ -1,6 +1,7 @@
 """The catalogue as one caller sees it: which skill a name means, its plan, its listing. Pure."""
 
 from agentreach.v1 import common_pb2, router_pb2
+from agentreach.wire.operations import DEFAULT_OPERATION, local_name, tool_of
 from reach_model.access import could_find
 from reach_model.documents import Route
 from reach_model.identity import Caller
@@ -19,6 +20,7 @@ class Planner:
         self._catalogue = catalogue
         self._caller = caller
         self._operator = operator
+        self._local = catalogue.local.get(caller.subject, set())
         self._visible: dict[str, tuple[int, ...]] = {}
 
     def plan(self, requested: str) -> router_pb2.Plan:
@@ -36,7 +38,13 @@ class Planner:
             plan.suggestions.extend(self._skills_named(near))
         return plan
 
+    def names_in_order(self) -> list[str]:
+        """The catalogue's, with the caller's local tools under the names that it calls them by."""
+        names = self._catalogue.in_order
+        return sorted({*names, *map(tool_of, self._local)} - self._local) if self._local else names
+
     def listing(self, name: str) -> router_pb2.SkillListing | None:
+        name = self._own(name) or name
         if (listed := self.listed_declaration(name)) is None:
             return None
         part = self._part(name)
@@ -46,6 +54,8 @@ class Planner:
             versions=list(dict.fromkeys(skill.version for skill in by_version)),
             agent_ids=sorted({provider.agent.agent_id for provider in part.providers}),
         )
+        if name in self._local:
+            listing.skill.name = tool_of(name)
         if not self._operates(name):
             listing.skill.ClearField("allowed_callers")
         return listing
@@ -53,6 +63,8 @@ class Planner:
     def listed_declaration(self, name: str) -> int | None:
         """Which of the skill's declarations its listing shows: the newest that is not private."""
         visible = self._declarations(name)
+        if visible and self._is_own_shared_skill(name):
+            return None
         if len(visible) < 2:
             return visible[0] if visible else None
         declarations = self._catalogue.supplies[name].declarations
@@ -60,6 +72,13 @@ class Planner:
 
     def _resolve(self, requested: str) -> "tuple[str, router_pb2.NameMatch.ValueType]":
         catalogue, nothing = self._catalogue, ("", router_pb2.NAME_MATCH_UNSPECIFIED)
+        if own := self._own(requested):
+            return (own, router_pb2.NAME_MATCH_EXACT) if self._declarations(own) else nothing
+        plain = requested.removesuffix(f"/{DEFAULT_OPERATION}")
+        if plain != requested and requested not in catalogue.supplies:
+            skill, match = self._resolve(plain)
+            # Never exact, so that the plan is made again if a skill takes this very name.
+            return skill, match and max(match, router_pb2.NAME_MATCH_ALIAS)
         # Nothing stands in for a skill that exists, or taking a route away would send its
         # calls to a neighbour.
         if requested in catalogue.supplies:
@@ -91,6 +110,31 @@ class Planner:
         )
         return [skill for skill in dict.fromkeys(skills) if self._declarations(skill)]
 
+    def _own(self, tool: str) -> str:
+        """The caller's local tool of that name, if it has one."""
+        if not self._local:
+            return ""
+        name = local_name(self._caller.subject, tool)
+        return name if name in self._local else ""
+
+    def _is_own_shared_skill(self, name: str) -> bool:
+        """Nobody else offers it, and an agent is never routed to itself."""
+        return (
+            name not in self._local
+            and not self._operates(name)
+            and self._catalogue.supplies[name].is_offered_only_by(self._caller.subject)
+        )
+
+    def _may_see(self, name: str, skill: common_pb2.Skill, routes: list[Route]) -> bool:
+        if self._local and self._own(name):
+            return False
+        if skill.local_to == self._caller.subject:
+            if name not in self._local:
+                return False
+        elif name in self._local:  # Another provider of that name must not get its calls.
+            return False
+        return self._operates(name) or could_find(routes, skill, self._caller)
+
     def _leads_somewhere(self, name: str) -> bool:
         return bool(self._skills_named([name]))
 
@@ -108,7 +152,7 @@ class Planner:
             self._visible[name] = tuple(
                 index
                 for index, skill in enumerate(supply.declarations if supply else ())
-                if self._operates(name) or could_find(routes, skill, self._caller)
+                if self._may_see(name, skill, routes)
             )
         return self._visible[name]
 

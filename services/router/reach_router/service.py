@@ -56,7 +56,7 @@ class Router:
         operator = caller if subject is caller else None
         await self._barrier.catch_up()
         response, size = router_pb2.ListSkillsResponse(), 0
-        names = self._catalogue.in_order
+        names = Planner(self._catalogue, subject).names_in_order()
         for start in range(bisect_right(names, request.page_token), len(names), PLANS_PER_TURN):
             planner = Planner(self._catalogue, subject, operator)
             for listing in filter(

@@ -19,12 +19,25 @@ class Supply:
     def exists(self) -> bool:
         return bool(self._online or self.known or self.document)
 
+    @property
+    def online(self) -> bool:
+        return bool(self._online)
+
+    def is_offered_only_by(self, agent_id: str) -> bool:
+        groups = self._online.values()
+        return self.online and all(
+            agent.agent_id == agent_id for agents in groups for agent in agents.values()
+        )
+
     def add_provider(self, key: str, agent: common_pb2.Agent, skill: common_pb2.Skill) -> bool:
-        """Returns whether the declaration is a new one."""
+        """Returns whether the declaration is a new one, or its sole agent may now call it."""
         declared = common_pb2.Skill(version=agent.version)
         declared.MergeFrom(skill)
         text = self._declared_by[key] = declared.SerializeToString(deterministic=True)
         is_new = text not in self._online
+        if not is_new:
+            first = next(iter(self._online[text].values())).agent_id
+            is_new = first != agent.agent_id and self.is_offered_only_by(first)
         self._online.setdefault(text, {})[key] = agent
         return is_new
 

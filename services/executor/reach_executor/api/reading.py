@@ -33,6 +33,16 @@ class Reading:
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
 
+    async def answer(
+        self, request: executor_pb2.GetTaskRequest, asker: Asker
+    ) -> Task | executor_pb2.Task:
+        task = await self.get(request.task_id, request.wait_ms, asker)
+        if not request.whole_output:
+            return task
+        if not isinstance(task, Task) and task.output_truncated:  # It has just ended at a peer.
+            task = await self.get(request.task_id, 0, asker)
+        return messages.task_message(task, whole=True) if isinstance(task, Task) else task
+
     async def get(self, task_id: str, wait_ms: int, asker: Asker) -> Task | executor_pb2.Task:
         wait = _Wait(wait_ms)
         asked_before: set[str] | None = None
@@ -80,7 +90,8 @@ class Reading:
                 events = await self._events_after(found, task, after, asker)
                 last = events[-1].sequence if events else after
                 finished = bool(task.ended_at_us) and last == task.sequence
-                return messages.events_page(events, finished=finished)
+                limit = task.handling.max_output_len
+                return messages.events_page(events, finished=finished, max_output_len=limit)
             if isinstance(found, Live):
                 await found.wait(wait.left_s, on_any_event=True)
             elif (answer := await self._lookup.at_owner(found, asker, ask)) and answer.events:

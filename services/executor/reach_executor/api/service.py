@@ -40,7 +40,7 @@ class ExecutorService:
         return pb.SubmitResponse(task=_message(outcome))
 
     async def get_task(self, request: pb.GetTaskRequest, caller: Caller) -> pb.GetTaskResponse:
-        task = await self.reading.get(request.task_id, request.wait_ms, _asker(caller))
+        task = await self.reading.answer(request, _asker(caller))
         return pb.GetTaskResponse(task=_message(task))
 
     async def cancel_task(

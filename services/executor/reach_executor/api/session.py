@@ -82,7 +82,7 @@ class Session:
 
     async def _answer(self, command: executor_pb2.Command) -> _Answer:
         if command.HasField("get"):
-            return await self._reading.get(command.get.task_id, command.get.wait_ms, self._asker)
+            return await self._reading.answer(command.get, self._asker)
         if command.HasField("read"):
             read = command.read
             after = read.after_sequence

@@ -11,7 +11,7 @@ from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MAX_SYNC_WAIT_MS
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer
 from reach_executor.api.reading import Reading
-from reach_executor.core import admission, approvals, questions
+from reach_executor.core import admission, approvals, inputs, questions
 from reach_executor.core.task import Task
 from reach_executor.core.transitions import NEVER
 from reach_executor.engine import Engine
@@ -57,6 +57,9 @@ class Submitting:
             return False
         try:
             task = self._new_task(request, caller)
+            # A repeat must not count, and only the other way tells one from a new call.
+            if task.request.origin and self._counting_parent(task):
+                return False
             grants = self._gate.authorize(task, plan)
             # A repeat of a call that needs approval must not ask people a second time.
             if isinstance(grants, ReachError) or approvals.involves_people(grants):
@@ -130,6 +133,11 @@ class Submitting:
         parent = self._engine.live.get(parent_id)
         return admission.check_parent(parent.task if parent else None, secret, caller)
 
+    def _counting_parent(self, task: Task) -> Live | None:
+        origin = task.request.origin
+        parent = self._engine.live.get(origin.parent_id) if origin else None
+        return parent if parent and parent.task.handling.max_iterations else None
+
     def _start(
         self, task: Task, grants: Sequence[Grant], request: executor_pb2.SubmitRequest, reply: Reply
     ) -> None:
@@ -137,7 +145,11 @@ class Submitting:
         # A call that is being drained may still need its nested calls.
         if self._engine.stopped or (self.draining and task.request.origin is None):
             raise SHUTTING_DOWN.with_traceback(None)
+        if counting := grants and task.request.origin and self._counting_parent(task):
+            admission.check_iterations(counting.task)
         self._gate.make_room(task, grants)
+        if counting:
+            self._engine.apply(counting, inputs.Called())
         live, wait_ms = Live(task), request.wait_ms
         live.reply = reply
         live.reply_at_ms = now_ms() + min(wait_ms, MAX_SYNC_WAIT_MS) if wait_ms else NEVER

@@ -127,6 +127,12 @@ def check_parent(parent: Task | None, secret: str, caller: Caller) -> Task:
     return parent
 
 
+def check_iterations(parent: Task) -> None:
+    if parent.calls_made >= (limit := parent.handling.max_iterations):
+        message = f"one run of {parent.skill!r} may make {limit} calls (max_iterations)"
+        raise ReachError("TOO_MANY_CALLS", message)
+
+
 def check_same_request(known: Task, again: Task) -> None:
     """For two tasks with one key."""
     for what, first, second in (

@@ -123,5 +123,9 @@ class WaitsBelow(Input, frozen=True):
     waits: tuple[Wait, ...]
 
 
+class Called(Input, frozen=True):
+    """It started a nested call that counts towards its max_iterations."""
+
+
 class Tick(Input, frozen=True):
     pass

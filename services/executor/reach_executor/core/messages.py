@@ -16,13 +16,14 @@ from reach_executor.core.task import (
     Task,
     Wait,
 )
+from reach_model.outputs import shortened
 
 # Field values that a message's constructor or `add` takes. Passing them on in this form builds
 # each message once, in place, and leaves out empty fields, which cost as much as full ones.
 Fields = dict[str, Any]
 
 
-def task_fields(task: Task) -> Fields:
+def task_fields(task: Task, *, whole: bool = False) -> Fields:
     request = task.request
     fields: Fields = {
         "task_id": task.id,
@@ -39,6 +40,8 @@ def task_fields(task: Task) -> Fields:
         fields["output_json"] = task.output_json
     if attempt := task.attempt:
         fields["attempt"], fields["agent_id"] = attempt.number, attempt.worker[0]
+        if attempt.handling and not whole:
+            fields |= _cut(task.output_json, attempt.handling.max_output_len)
     if request.requested != task.skill:
         fields["requested_skill"] = request.requested
     if request.origin:
@@ -54,8 +57,14 @@ def task_fields(task: Task) -> Fields:
     return fields
 
 
-def task_message(task: Task) -> executor_pb2.Task:
-    return executor_pb2.Task(**task_fields(task))
+def _cut(output_json: str, limit: int) -> Fields:
+    if not 0 < limit < len(output_json):
+        return {}
+    return {"output_json": shortened(output_json, limit), "output_truncated": True}
+
+
+def task_message(task: Task, *, whole: bool = False) -> executor_pb2.Task:
+    return executor_pb2.Task(**task_fields(task, whole=whole))
 
 
 def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
@@ -126,7 +135,9 @@ def _waits_fields(waits: tuple[Wait, ...]) -> Fields:
     return {"approvals": approvals, "questions": questions}
 
 
-def events_page(events: Iterable[AnyEvent], *, finished: bool) -> executor_pb2.ReadEventsResponse:
+def events_page(
+    events: Iterable[AnyEvent], *, finished: bool, max_output_len: int = 0
+) -> executor_pb2.ReadEventsResponse:
     page = executor_pb2.ReadEventsResponse(finished=finished)
     add = page.events.add
     for event in events:
@@ -147,6 +158,7 @@ def events_page(events: Iterable[AnyEvent], *, finished: bool) -> executor_pb2.R
                 "error": event.failure and error(event.failure),
                 "outcome_unknown": event.outcome_unknown,
                 **_waits_fields(event.waits),
+                **_cut(event.output_json, max_output_len),
             }
             body = {"state": changed}
         add(sequence=event.sequence, happened_at_ms=event.at_ms, **body)

@@ -15,6 +15,8 @@ from agentreach.wire.limits import (
 )
 from reach_executor.core import inputs
 from reach_executor.core.task import Failure
+from reach_model.outputs import normalized
+from reach_model.plan import Handling
 from reach_model.schemas import compile_schema
 
 MAX_ERROR_DETAILS = 16
@@ -25,11 +27,15 @@ _REFUSALS = {
 }
 
 
-def to_input(report: agent_pb2.Report, attempt: int, output_schema: str) -> inputs.AboutAttempt:
+def to_input(
+    report: agent_pb2.Report, attempt: int, output_schema: str, handling: Handling | None = None
+) -> inputs.AboutAttempt:
     kind, sequence = report.WhichOneof("body"), report.sequence
     try:
         if kind == "output_json":
             output = _checked_json("output", report.output_json, MAX_PAYLOAD_BYTES)
+            if handling and handling.normalize_output:
+                output = normalized(output, compile_schema(output_schema or "true"))
             if output_schema:
                 _check_schema(output_schema, output)
             return inputs.Output(attempt, sequence, output)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from reach_model.identity import Caller
+from reach_model.plan import Handling
 
 PENDING = executor_pb2.TASK_STATE_PENDING
 RUNNING = executor_pb2.TASK_STATE_RUNNING
@@ -25,6 +26,8 @@ STATE_NAMES: dict[int, str] = {
 
 # An agent process: its agent_id and instance_id. Instance ids alone are the agents' own choice.
 WorkerId = tuple[str, str]
+
+_PLAIN = Handling()
 
 
 class Failure(Struct, frozen=True, array_like=True, gc=False):
@@ -101,6 +104,7 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     reported: int = 0  # the last report applied
     lost_until_ms: int = 0  # while its agent is missing: when to give up
     answered: bool = False
+    handling: Handling | None = None
 
 
 class Wait(Struct, frozen=True, array_like=True, gc=False):
@@ -155,6 +159,7 @@ class Task(Struct, array_like=True, gc=False):
 
     history: tuple[Turn, ...] = ()
     preferred: WorkerId | None = None  # who took the conversation's last turn
+    calls_made: int = 0  # nested ones, counted only under a max_iterations
 
     @property
     def state(self) -> int:
@@ -176,6 +181,10 @@ class Task(Struct, array_like=True, gc=False):
     @property
     def running_attempt(self) -> Attempt | None:
         return self.attempt if self.phase == RUNNING else None
+
+    @property
+    def handling(self) -> Handling:
+        return (self.attempt and self.attempt.handling) or _PLAIN
 
     @property
     def origin_caller(self) -> Caller:

@@ -183,6 +183,8 @@ def _start(change: Change, start: inputs.Start) -> None:
         terms.read_timeout_ms,
         change.now_ms,
     )
+    if terms.handling:
+        task.attempt = replace(task.attempt, handling=terms.handling)
     task.phase, task.progress = RUNNING, None
     task.rule, task.policy, task.fallback_action = grant.rule, grant.policy, grant.fallback_action
     if terms.secret_fields:
@@ -260,6 +262,10 @@ def _waits_below(change: Change, below: inputs.WaitsBelow) -> None:
     waits = (own, *below.waits) if own else below.waits
     if waits != change.task.waits:
         _set_waits(change, waits)
+
+
+def _called(change: Change, _: inputs.Called) -> None:
+    change.task.calls_made += 1
 
 
 def _refused(change: Change, refused: inputs.Refused) -> None:
@@ -422,5 +428,6 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Decided: _decided,
     inputs.Answered: _answered,
     inputs.WaitsBelow: _waits_below,
+    inputs.Called: _called,
     inputs.Tick: _tick,
 }

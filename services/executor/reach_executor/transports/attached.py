@@ -161,7 +161,9 @@ class Attached:
             ):
                 strays[key] = report
                 continue
-            happening = reports.to_input(report, number, attempt.output_schema_json)
+            happening = reports.to_input(
+                report, number, attempt.output_schema_json, attempt.handling
+            )
             if isinstance(happening, inputs.Reported):
                 acks[key] = max(happening.sequence, attempt.reported)
             elif isinstance(happening, inputs.NotStarted):

@@ -79,7 +79,9 @@ class Endpoints:
             async with aclosing(self._call(live, attempt, payload_json)) as answers:
                 async for report in answers:
                     report.sequence = 0
-                    happening = reports.to_input(report, number, attempt.output_schema_json)
+                    happening = reports.to_input(
+                        report, number, attempt.output_schema_json, attempt.handling
+                    )
                     if isinstance(happening, inputs.NotStarted):
                         self._back_off(attempt, busy=happening.busy)
                     apply(live, happening)

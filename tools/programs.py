@@ -58,8 +58,10 @@ PROGRAMS = {
         folder="usr/lib/postgresql/*/bin",
         beside=("initdb",),
     ),
+    "prometheus": Program(debian="prometheus", conda="prometheus", beside=("promtool",)),
     "redis-server": Program(debian="redis-server", conda="redis-server"),
     "restate-server": Program(npm="@restatedev/restate-server"),
+    "weed": Program(conda="seaweedfs", version="version"),
 }
 
 

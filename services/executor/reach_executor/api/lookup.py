@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import sqlalchemy as sa
@@ -15,10 +14,11 @@ from agentreach.wire.channels import Metadata, bearer
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage
 from agentreach.wire.status import reach_errors
-from reach_executor.core.task import Task
+from reach_executor.core.task import SUCCEEDED, Task
 from reach_executor.engine import Engine
 from reach_executor.live import Live
 from reach_executor.store import queries
+from reach_executor.store.loader import Loader
 from reach_model.identity import Caller
 from reach_server.peers import Peers
 from reach_server.sql import Database
@@ -30,6 +30,9 @@ T = TypeVar("T")
 
 ADOPTION_WAIT_S = 15.0  # how long a request waits for a dead executor's tasks to find an owner
 RETRY_S = 0.1
+# The more requests wait, the longer each does, or their looking would hold up the adoption.
+RETRIES_PER_S = 500
+MAX_RETRY_S = 1.0
 # A peer is asked to wait only this long at a time, so that its freezing is soon noticed.
 PEER_WAIT_MS = 2_000
 PEER_TIMEOUT_S = 5.0
@@ -57,6 +60,10 @@ class Lookup:
         self._database = database
         self._peers = peers
         self._address = address
+        self._by_id = Loader(database, queries.by_ids)
+        self._by_key = Loader(database, queries.by_keys)
+        self._outputs = Loader(database, queries.outputs)
+        self._ownerless = 0  # requests that are waiting to look again
 
     async def read(self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
         async with asker.turn():
@@ -66,8 +73,19 @@ class Lookup:
         """Without regard to who may see it."""
         if live := self._engine.find(task_id):
             return live
-        stored = await self.read(asker, partial(queries.by_id, task_id=task_id))
+        async with asker.turn():
+            stored = await self._by_id.get(task_id)
         return self._engine.find(task_id) or stored
+
+    async def by_key(self, key: bytes, asker: Asker) -> Task | None:
+        async with asker.turn():
+            return await self._by_key.get(key)
+
+    async def with_output(self, ended: Task, asker: Asker) -> Task:
+        if ended.phase == SUCCEEDED:
+            async with asker.turn():
+                ended.output_json = await self._outputs.get(ended.id) or ""
+        return ended
 
     async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
         found = await self.find(task_id, asker)
@@ -90,7 +108,11 @@ class Lookup:
             except ReachError as error:
                 if not is_outage(error):
                     raise
-        await asyncio.sleep(RETRY_S)
+        self._ownerless += 1
+        try:
+            await asyncio.sleep(min(RETRY_S + self._ownerless / RETRIES_PER_S, MAX_RETRY_S))
+        finally:
+            self._ownerless -= 1
         return None
 
     async def is_caller(self, task: Task, asker: Asker) -> bool:

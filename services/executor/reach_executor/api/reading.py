@@ -59,7 +59,7 @@ class Reading:
                     await found.wait(wait.left_s, on_any_event=False)
                 return found.committed
             if found.task.ended_at_us:
-                return await self._lookup.read(asker, partial(queries.with_output, task=found.task))
+                return await self._lookup.with_output(found.task, asker)
             asked_before = found.task.question_ids if asked_before is None else asked_before
             if not wait.left_s or found.task.question_ids - asked_before:
                 return found.task

@@ -43,8 +43,7 @@ class Steering:
                 await self._commit(found, inputs.Cancel(f"cancelled by {caller.subject}{reason}"))
                 return messages.task_message(found.committed or task)
             if task.ended_at_us:
-                ended = await self._lookup.read(asker, partial(queries.with_output, task=task))
-                return messages.task_message(ended)
+                return messages.task_message(await self._lookup.with_output(task, asker))
             if answer := await self._lookup.at_owner(found, asker, ask):
                 return answer.task
             patience.check()

@@ -164,7 +164,7 @@ class Submitting:
     async def _with_same_key(self, task: Task, asker: Asker) -> Task | None:
         if (key := task.request.key) is None:
             return None
-        known = await self._lookup.read(asker, partial(queries.by_key, key=key))
+        known = await self._lookup.by_key(key, asker)
         if known and admission.key_has_lapsed(known, now_ms()):
             await self._database.write(partial(upkeep.release_key, task_id=known.id))
             return None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -41,22 +41,42 @@ class Stored(NamedTuple):
     owner_address: str | None
 
 
-def _find(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Stored | None:
-    joined = tasks.outerjoin(executors, executors.c.id == tasks.c.owner)
-    query = sa.select(tasks.c.snapshot, executors.c.address).select_from(joined).where(which)
-    row = connection.execute(query).first()
-    return row and Stored(decode_task(row.snapshot), row.address)
+_WANTED: sa.BindParameter[Any] = sa.bindparam("wanted", expanding=True)
+_LOG_ROW = sa.select().where(task_log.c.task_id == tasks.c.id).limit(1)
+_INPUTS = _LOG_ROW.add_columns(task_log.c.inputs).order_by(task_log.c.last_sequence)
+_LAST_PAGE = _LOG_ROW.add_columns(task_log.c.events).order_by(task_log.c.last_sequence.desc())
+_BY_IDS = (
+    sa.select(tasks.c.id, tasks.c.snapshot, executors.c.address)
+    .select_from(tasks.outerjoin(executors, executors.c.id == tasks.c.owner))
+    .where(tasks.c.id.in_(_WANTED))
+)
+_BY_KEYS = sa.select(tasks.c.call_key, tasks.c.snapshot, _INPUTS.scalar_subquery()).where(
+    tasks.c.call_key.in_(_WANTED)
+)
+_OUTPUTS = sa.select(tasks.c.id, _LAST_PAGE.scalar_subquery()).where(tasks.c.id.in_(_WANTED))
+
+
+def by_ids(connection: sa.Connection, ids: Collection[str]) -> dict[str, Stored]:
+    # Ids come from callers, and PostgreSQL fails on some text.
+    rows = connection.execute(_BY_IDS, {"wanted": [each for each in ids if each.isalnum()]})
+    return {task_id: Stored(decode_task(snapshot), address) for task_id, snapshot, address in rows}
 
 
 def by_id(connection: sa.Connection, task_id: str) -> Stored | None:
-    # Ids come from callers, and PostgreSQL fails on some text.
-    return _find(connection, tasks.c.id == task_id) if task_id.isalnum() else None
+    return by_ids(connection, [task_id]).get(task_id)
 
 
-def by_key(connection: sa.Connection, key: bytes) -> Task | None:
-    """With its payload."""
-    stored = _find(connection, tasks.c.call_key == key)
-    return stored and with_payload(connection, stored.task)
+def by_keys(connection: sa.Connection, keys: Collection[bytes]) -> dict[bytes, Task]:
+    """With their payloads."""
+    rows = connection.execute(_BY_KEYS, {"wanted": list(keys)})
+    return {key: restore_inputs(decode_task(snapshot), inputs) for key, snapshot, inputs in rows}
+
+
+def outputs(connection: sa.Connection, ids: Collection[str]) -> dict[str, str]:
+    """Of tasks that have ended."""
+    rows = connection.execute(_OUTPUTS, {"wanted": list(ids)})
+    ends = ((task_id, decode_events(page)[-1]) for task_id, page in rows)
+    return {task_id: end.output_json for task_id, end in ends if isinstance(end, StateChanged)}
 
 
 def with_payload(connection: sa.Connection, task: Task) -> Task:
@@ -67,9 +87,7 @@ def with_payload(connection: sa.Connection, task: Task) -> Task:
 
 def with_output(connection: sa.Connection, task: Task) -> Task:
     if task.phase == SUCCEEDED:
-        for event in events_after(connection, task.id, task.sequence - 1):
-            assert isinstance(event, StateChanged)
-            task.output_json = event.output_json
+        task.output_json = outputs(connection, [task.id]).get(task.id, "")
     return task
 
 

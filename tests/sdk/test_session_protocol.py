@@ -1,12 +1,15 @@
 """The calling side when streams break, tokens change and executors come and go."""
 
 import asyncio
+import gc
 import socket
 
 import pytest
 
 from agent_reach_sdk import _link
+from agentreach.wire import retry
 from agentreach.wire.channels import REPLICA_HEADER
+from agentreach.wire.errors import ReachError
 from tests.sdk.scripted import ScriptedMesh, soon
 from tests.support.client import refused
 from tests.support.waiting import eventually
@@ -108,6 +111,26 @@ async def test_streams_follow_the_list_of_executors(scripted):
         await soon(calling)
         # It may only be the listing that has lapsed.
         assert not (await scripted.attachments.get()).ended
+
+
+async def test_an_unlisted_executor_that_fails_twice_running_is_dropped_quietly(
+    scripted, monkeypatch, caplog
+):
+    async def gone(_, executor):
+        asked.append(executor)
+        raise ReachError("UNAVAILABLE", "gone")
+
+    asked = []
+    monkeypatch.setattr(retry, "_HEALTHY_AFTER_S", _link.MIN_POLL_S)
+    async with ScriptedMesh() as second, scripted.agent(lambda: None, heartbeat_interval=0.05):
+        scripted.executors = {"second": second.address}
+        await soon(second.attachments.get())
+        await asyncio.sleep(_link.MIN_POLL_S)  # A stream that has lasted is retried at once.
+        monkeypatch.setattr(_link.Link, "way", gone)
+        (await scripted.attachments.get()).cut()
+        await eventually(lambda: scripted.address in asked)
+    gc.collect()
+    assert "KeyError" not in caplog.text
 
 
 async def test_an_admin_token_is_traded_and_renewed_without_a_gap(scripted, monkeypatch):

@@ -76,7 +76,9 @@ class Attachments:
         # A working stream is kept even when its executor is not listed, as listings can lapse.
         if executor not in self._link.executors:
             del self._errors[executor]
-            self._keepers.pop(executor).cancel()
+            # It may fail again before it next waits, which is when a cancel takes effect.
+            if keeper := self._keepers.pop(executor, None):
+                keeper.cancel()
 
     async def _beat(self, interval_s: float) -> NoReturn:
         while True:

@@ -6,6 +6,8 @@ import socket
 # Below the ports that the system gives to outgoing connections, so that one of those cannot take
 # a service's port while it restarts.
 _CANDIDATES = range(10_000, 32_000)
+# A service takes a while to bind its ports, and until then they look free.
+_given: set[int] = set()
 
 
 def is_free(port: int) -> bool:
@@ -24,5 +26,7 @@ def free_block(count: int) -> int:
     """The first of `count` consecutive free ports."""
     while True:
         first = random.SystemRandom().choice(_CANDIDATES)
-        if first_in_use(first, count) is None:
+        block = range(first, first + count)
+        if _given.isdisjoint(block) and first_in_use(first, count) is None:
+            _given.update(block)
             return first

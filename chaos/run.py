@@ -1,0 +1,97 @@
+"""One run: start the agents, inject the faults, let the mesh settle, and gather the history."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from chaos import evidence, faults, workload
+from chaos.checker import Minimum
+from chaos.cluster import Cluster
+from chaos.history import Fault, History
+from chaos.processes import PATIENCE_S, wait_for
+
+CALLERS = 2
+MIN_PER_SECOND = 100
+MAX_PER_SECOND = 1000
+# Callers start more than the faults' time asks for, because faults hold them up.
+HEADROOM = 1.1
+
+
+def minimum(seed: int, tasks: int, fault_count: int) -> Minimum:
+    return Minimum(tasks, fault_count, list(workload.KINDS), faults.schedule(seed, fault_count))
+
+
+@contextmanager
+def traffic(cluster: Cluster, seed: int, per_second: float) -> Iterator[None]:
+    """Every kind of operation goes on within the block, and has ended after it."""
+    cluster.start_agent("worker-1", "worker")
+    cluster.start_agent("worker-2", "worker")
+    cluster.start_agent("laptop", "worker", outside=True)
+    cluster.start_agent("mailer", "endpoint")
+    cluster.wait_registered()
+    callers = [
+        cluster.start_agent(
+            f"caller-{number}",
+            "caller",
+            seed=seed,
+            per_second=per_second / CALLERS,
+            executors=tuple(cluster.front(each).address for each in cluster.replicas("executor")),
+        )
+        for number in range(1, CALLERS + 1)
+    ]
+    wait_for("traffic", lambda: evidence.count(cluster.database, "tasks") >= per_second)
+    yield
+    (cluster.directory / workload.FAULTS_OVER).touch()
+    wait_for(
+        "the callers to end",
+        lambda: not any(caller.alive for caller in callers),
+        workload.SETTLE_S + PATIENCE_S,
+    )
+
+
+def run(
+    cluster: Cluster,
+    seed: int,
+    tasks: int,
+    fault_count: int,
+    on_fault: Callable[[Fault], object] = lambda fault: None,
+) -> History:
+    injected: list[Fault] = []
+
+    def note(fault: Fault) -> None:
+        injected.append(fault)
+        on_fault(fault)
+
+    wanted_per_second = HEADROOM * tasks / (max(fault_count, 1) * faults.INTERVAL_S)
+    per_second = min(max(wanted_per_second, MIN_PER_SECOND), MAX_PER_SECOND)
+    with traffic(cluster, seed, per_second):
+        faults.inject_all(cluster, seed, fault_count, note)
+        cluster.wait_ready()
+        cluster.wait_registered()
+        with suppress(TimeoutError):  # The checker fails a run that did too little.
+            wait_for(
+                "enough tasks",
+                lambda: evidence.count(cluster.database, "tasks") >= tasks,
+                PATIENCE_S + tasks / per_second,
+            )
+    history = evidence.collect(cluster)
+    history.faults = injected
+    return history
+
+
+def summary(history: History) -> Iterator[str]:
+    def line(title: str, counts: Counter[str]) -> str:
+        parts = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+        return f"{counts.total():,} {title}: {parts}"
+
+    yield line("faults", Counter(fault.kind for fault in history.faults))
+    yield line("operations", Counter(operation.result for operation in history.operations))
+    yield line("tasks", Counter(t.outcome.reason or t.outcome.state for t in history.tasks))
+    yield line("handler runs", Counter(run.skill for run in history.runs))
+    yield line("audit records", Counter(record.kind for record in history.audit))
+    watched = sum(len(operation.events or ()) for operation in history.operations)
+    moved = sum(task.attempt > 1 for task in history.tasks)
+    yield f"{watched:,} events watched; {moved:,} tasks took more than one attempt"
+    if times := sorted(operation.took_s for operation in history.operations):
+        middle, high = times[len(times) // 2], times[len(times) * 99 // 100]
+        yield f"operations took {middle:.2f} s (p50), {high:.1f} s (p99), {times[-1]:.1f} s (most)"

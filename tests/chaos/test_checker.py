@@ -1,0 +1,237 @@
+"""The checker passes a sound history, and names each fault that is planted in it."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from chaos import faults, skills
+from chaos.checker import CHECKS, Minimum, judge
+from chaos.history import (
+    AuditRecord,
+    Event,
+    Fault,
+    History,
+    Notebook,
+    Operation,
+    Outcome,
+    Run,
+    Span,
+    StoredTask,
+    read_notes,
+)
+from chaos.processes import crashes
+from chaos.soaking import Sample, verdicts
+
+MINIMUM = Minimum(tasks=5, faults=2, operation_kinds=["write"], fault_kinds=["kill", "cut"])
+UNKNOWN = Outcome("failed", reason="OUTCOME_UNKNOWN", unknown=True)
+WRITE, STREAM, FIRST_TURN, SECOND_TURN, LOST_WRITE, AFTERWARDS = range(6)
+
+
+def add(history, skill, attempts=1, outcome=None, **fields):
+    name, task_id = f"op{len(history.tasks)}", f"task{len(history.tasks)}"
+    outcome = outcome or Outcome("succeeded", skills.output(name, attempts))
+    bodies = []
+    for attempt in range(1, attempts + 1):
+        history.runs.append(Run(name, skill, task_id, attempt))
+        chunks = range(skills.SKILLS[skill].chunks - (attempts - attempt))
+        bodies += [("attempt", str(attempt)), *(("chunk", f"{attempt}.{n}") for n in chunks)]
+    events = [Event(n, *body) for n, body in enumerate([*bodies, ("state", outcome.state)], 1)]
+    history.tasks.append(StoredTask(task_id, name, skill, attempts, outcome, events))
+    history.audit.append(AuditRecord("call", task_id, attempts, outcome))
+    history.operations.append(
+        Operation(name, "write", "ok", "", [task_id], [outcome], events[:], **fields)
+    )
+
+
+@pytest.fixture
+def history():
+    sound = History(faults=[Fault("kill", "executor", 0, 1), Fault("cut", "door", 1, 0)])
+    add(sound, "charge")
+    add(sound, "recite", attempts=2)
+    add(sound, "migrate")
+    add(sound, "migrate")
+    add(sound, "charge", outcome=UNKNOWN)
+    add(sound, "charge", after_faults=True)
+    sound.spans = [Span("task2", 1, 0.0, 1.0), Span("task3", 1, 1.0, 2.0)]
+    return sound
+
+
+def end_as(history, index, outcome):
+    """Everywhere at once, so that only the outcome itself can be wrong."""
+    task, operation = history.tasks[index], history.operations[index]
+    task.outcome, operation.outcomes, operation.events = outcome, [outcome], None
+    task.events[-1] = replace(task.events[-1], value=outcome.state)
+    history.audit[index] = replace(history.audit[index], outcome=outcome)
+
+
+def restream(history, change):
+    """The store itself holds the wrong chunks, and the watcher sees just those."""
+    events = change(history.tasks[STREAM].events)
+    events = [replace(event, sequence=n) for n, event in enumerate(events, 1)]
+    history.tasks[STREAM].events = history.operations[STREAM].events = events
+
+
+def forget_task(history):
+    del history.tasks[WRITE], history.audit[WRITE], history.runs[WRITE]
+
+
+def leave_running(history):
+    end_as(history, LOST_WRITE, Outcome("running"))
+    del history.audit[LOST_WRITE]
+
+
+def store_twice(history):
+    add(history, "look")
+    add(history, "look", outcome=UNKNOWN)
+    history.tasks[-1].operation = history.tasks[-2].operation
+
+
+def end_twice(history):
+    history.operations[WRITE].events = None
+    history.tasks[WRITE].events.append(Event(3, "state", "succeeded"))
+
+
+def skip_a_sequence(history):
+    history.operations[STREAM].events = None
+    events = history.tasks[STREAM].events
+    events[3] = replace(events[3], sequence=5)
+
+
+def refuse_most(history):
+    history.operations += [Operation(f"refused{n}", "write", "failed") for n in range(9)]
+
+
+PLANTED = {
+    "lost": {
+        "an acknowledged task is gone": forget_task,
+        "a task ran without a commit": lambda h: h.runs.append(Run("x", "look", "gone", 1)),
+    },
+    "stuck": {
+        "a task never ends": leave_running,
+        "a caller never hears": lambda h: h.operations[FIRST_TURN].outcomes.clear(),
+    },
+    "wrong_task_count": {
+        "a key is stored twice": store_twice,
+        "replicas give two ids": lambda h: h.operations[WRITE].task_ids.append("task1"),
+        "a refused call runs": lambda h: setattr(h.operations[WRITE], "result", "failed"),
+    },
+    "two_outcomes": {
+        "observers disagree": lambda h: h.operations[WRITE].outcomes.append(UNKNOWN),
+        "a task ends twice": end_twice,
+    },
+    "wrong_result": {
+        "a replaced attempt answers": lambda h: end_as(
+            h, STREAM, Outcome("succeeded", skills.output("op1", 1))
+        ),
+        "a result has no run": lambda h: h.runs.pop(WRITE),
+    },
+    "run_twice": {
+        "a write is retried": lambda h: add(h, "charge", attempts=2),
+        "an adopted read is started again": lambda h: h.runs.append(h.runs[STREAM]),
+    },
+    "hidden_write": {
+        "a write is reported as not done": lambda h: end_as(
+            h, LOST_WRITE, Outcome("failed", reason="NO_PROVIDER")
+        ),
+    },
+    "broken_stream": {
+        "a watcher misses an event": lambda h: h.operations[STREAM].events.pop(3),
+        "a watcher gets one twice": lambda h: (e := h.operations[STREAM].events).insert(3, e[3]),
+        "a chunk is not stored": lambda h: restream(h, lambda e: e[:3] + e[4:]),
+        "a chunk is stored twice": lambda h: restream(h, lambda e: e[:4] + e[3:]),
+        "the last chunk is lost": lambda h: restream(h, lambda e: e[:-2] + e[-1:]),
+        "an attempt starts twice": lambda h: restream(h, lambda e: e[:1] + e),
+        "a number is skipped": skip_a_sequence,
+    },
+    "wrong_audit": {
+        "a record is missing": lambda h: h.audit.pop(),
+        "a record is doubled": lambda h: h.audit.append(h.audit[0]),
+        "a record has no task": lambda h: h.audit.append(AuditRecord("call", "gone", 1, UNKNOWN)),
+        "a record is wrong": lambda h: h.audit.append(replace(h.audit.pop(), outcome=UNKNOWN)),
+        "the chain is broken": lambda h: setattr(h, "chain_problem", "record 3 was edited"),
+    },
+    "wrong_slots": {
+        "a slot is leaked": lambda h: h.held_slots.append("skill migrate"),
+        "a limit is passed": lambda h: h.spans.append(replace(h.spans.pop(), start=0.9)),
+    },
+    "crashed": {"a service crashes": lambda h: h.crashes.append("executor.log:7")},
+    "too_little": {
+        "nothing happens": lambda h: [
+            setattr(h, n, getattr(History(), n)) for n in h.__struct_fields__
+        ],
+        "a kind of fault is left out": lambda h: h.faults.append(replace(h.faults.pop(), kind="")),
+        "most calls are refused": refuse_most,
+        "nothing works afterwards": lambda h: h.operations.pop(AFTERWARDS),
+    },
+}
+
+
+def test_a_sound_history_passes(history):
+    assert judge(history, MINIMUM) == {}
+
+
+@pytest.mark.parametrize(
+    ("check", "plant"),
+    [
+        pytest.param(check, plant, id=fault)
+        for check, plants in PLANTED.items()
+        for fault, plant in plants.items()
+    ],
+)
+def test_a_planted_fault_is_caught_by_its_check_alone(history, check, plant):
+    plant(history)
+    assert list(judge(history, MINIMUM)) == [check]
+
+
+def test_every_check_has_a_planted_fault():
+    assert {check.__name__ for check in CHECKS} <= PLANTED.keys()
+
+
+@pytest.mark.parametrize(("tasks", "fault_count"), [(7, 2), (6, 3)])
+def test_one_task_or_fault_too_few_fails_the_run(history, tasks, fault_count):
+    assert list(judge(history, Minimum(tasks, fault_count, [], []))) == ["too_little"]
+
+
+def test_an_unknown_operation_may_or_may_not_have_a_task(history):
+    history.operations[FIRST_TURN] = Operation("op2", "write", "unknown")
+    history.operations.append(Operation("never-arrived", "write", "unknown"))
+    assert judge(history, MINIMUM) == {}
+
+
+def test_a_seed_fixes_the_faults_and_no_kind_waits_for_another_to_repeat():
+    assert faults.schedule(7, 200) == faults.schedule(7, 200) != faults.schedule(8, 200)
+    assert len(faults.schedule(7, 200)) == 200
+    assert set(faults.schedule(7, len(faults.KINDS))) == faults.KINDS.keys()
+
+
+def test_a_note_cut_short_by_a_kill_spoils_no_other(tmp_path):
+    (path := tmp_path / "worker.notes").write_bytes(b'\n{"type":"Run","oper')
+    Notebook(path).write(run := Run("op", "look", "task", 1))
+    assert read_notes(tmp_path).runs == [run]
+
+
+def test_only_exits_by_design_are_excused(tmp_path):
+    events = [
+        ("warning", "fatal", "INTERNAL", "it was silent and a peer has adopted its tasks"),
+        ("warning", "fatal", "STORE_UNAVAILABLE", ""),
+        ("warning", "fatal", "INVALID_ARGUMENT", ""),
+        ("error", "rpc_failed", "", ""),
+    ]
+    fields = ("time", "level", "event", "reason", "message")
+    lines = [json.dumps(dict(zip(fields, ("", *event), strict=True))) for event in events]
+    (log := tmp_path / "log").write_text("\n".join([*lines, "Traceback (most recent call last):"]))
+    assert [crash.split(":")[1] for crash in crashes(log)] == ["3", "4", "5"]
+
+
+@pytest.mark.parametrize(
+    ("memory", "tasks", "met"),
+    [
+        (lambda n: min(n, 8) * 10 + 50, lambda n: 100 * n, [True, True]),
+        (lambda n: 100 + n, lambda n: 100 * n, [False, True]),
+        (lambda n: 100, lambda n: 100 * n - n * n // 3, [True, False]),
+    ],
+)
+def test_a_soak_fails_on_a_leak_or_a_slowdown(memory, tasks, met):
+    samples = [Sample(n, tasks(n), {"executor": memory(n)}) for n in range(41)]
+    assert [verdict.met for verdict in verdicts(samples)] == met

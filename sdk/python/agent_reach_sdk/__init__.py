@@ -5,8 +5,19 @@ from agent_reach_sdk._async_agent import AsyncAgent
 from agent_reach_sdk._base_skill import BaseSkill
 from agent_reach_sdk._capability import Capability
 from agent_reach_sdk._context import AsyncTaskContext, TaskContext
-from agent_reach_sdk._events import AttemptStarted, Chunk, Event, Progress, StateChanged, Status
+from agent_reach_sdk._events import (
+    AttemptStarted,
+    Chunk,
+    Event,
+    Progress,
+    Question,
+    Retracted,
+    StateChanged,
+    Status,
+    Turn,
+)
 from agent_reach_sdk._handles import AsyncTask, Task
+from agent_reach_sdk._search import Skills, SkillSummary
 from agentreach.wire.errors import ReachError
 
 __all__ = [
@@ -20,9 +31,14 @@ __all__ = [
     "Chunk",
     "Event",
     "Progress",
+    "Question",
     "ReachError",
+    "Retracted",
+    "SkillSummary",
+    "Skills",
     "StateChanged",
     "Status",
     "Task",
     "TaskContext",
+    "Turn",
 ]

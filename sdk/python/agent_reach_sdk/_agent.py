@@ -2,19 +2,21 @@
 
 import asyncio
 import atexit
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk import _blocking, _commands, _search
 from agent_reach_sdk._async_agent import DRAIN_TIMEOUT_S, Connected
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event
 from agent_reach_sdk._handles import Task, cancel_task
 from agent_reach_sdk._signals import on_stop_signal
+from agent_reach_sdk._tools import ToolCall
 from agentreach.v1 import router_pb2
 from agentreach.wire.credentials import find_target
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import DEFAULT_TOP_K
 
 T = TypeVar("T")
 
@@ -80,6 +82,7 @@ class Agent(Connected):
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         traceparent: str | None = None,
+        session_id: str | None = None,
     ) -> Task:
         """Starts a task, waits up to `sync_wait_ms` and returns it, finished or not.
 
@@ -96,6 +99,8 @@ class Agent(Connected):
             version,
             sync_wait_ms,
             traceparent,
+            None,
+            session_id,
         )
         return Task(calls, _commands.task_of(calls.ask_from_thread(command, size)))
 
@@ -124,6 +129,28 @@ class Agent(Connected):
     ) -> router_pb2.PreviewResponse:
         """Explains what a call would do, without making it. A refusal is an answer."""
         return _run(self._preview(skill, payload, context, version))
+
+    def search_skills(self, query: str, top_k: int = DEFAULT_TOP_K) -> _search.Skills:
+        """The skills that best fit a request in plain words, among those this agent can find."""
+        return _run(_search.search(self._connected()[0].link, query, top_k))
+
+    def describe_skill(self, name: str) -> router_pb2.SkillListing:
+        """Its whole manifest as `.skill`, with its `.versions` and the `.agent_ids` online."""
+        return _run(_search.describe(self._connected()[0].link, name))
+
+    def run_tool_call(
+        self, call: object, skills: Iterable[_search.SkillSummary], **options: Any
+    ) -> dict[str, Any]:
+        """Runs a model's call of one of `skills` to its end, with the options of invoke_skill.
+
+        Returns the reply for the model, which tells it of a refusal or failure too.
+        """
+        tool_call = ToolCall(call)
+        try:
+            task = self.invoke_skill(*tool_call.skill_and_payload(skills), **options)
+            return tool_call.answer(task.wait_result())
+        except ReachError as error:
+            return tool_call.failure(error)
 
 
 def _run(job: Coroutine[Any, Any, T]) -> T:

@@ -1,11 +1,11 @@
 """The agent for asyncio programs, which `Agent` wraps."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any, Self
 
-from agent_reach_sdk import _commands
+from agent_reach_sdk import _commands, _search
 from agent_reach_sdk._calls import Calls
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event
@@ -14,10 +14,12 @@ from agent_reach_sdk._link import Link
 from agent_reach_sdk._profile import Profile
 from agent_reach_sdk._serving import Serving
 from agent_reach_sdk._signals import on_stop_signal
+from agent_reach_sdk._tools import ToolCall
 from agentreach.v1 import router_pb2
 from agentreach.v1.router_pb2_grpc import RouterServiceStub
 from agentreach.wire.credentials import Target, find_target
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import DEFAULT_TOP_K
 from agentreach.wire.tasks import first_to_end
 
 DRAIN_TIMEOUT_S = 25.0  # within the 30 s that Kubernetes gives a pod
@@ -156,6 +158,7 @@ class AsyncAgent(Connected):
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         traceparent: str | None = None,
+        session_id: str | None = None,
     ) -> AsyncTask:
         calls = self._calls or self._connected()[0]
         command, size = _commands.submit(
@@ -168,6 +171,8 @@ class AsyncAgent(Connected):
             version,
             sync_wait_ms,
             traceparent,
+            None,
+            session_id,
         )
         return AsyncTask(calls, _commands.task_of(await calls.ask(command, size)))
 
@@ -197,3 +202,19 @@ class AsyncAgent(Connected):
         version: str | None = None,
     ) -> router_pb2.PreviewResponse:
         return await self._preview(skill, payload, context, version)
+
+    async def search_skills(self, query: str, top_k: int = DEFAULT_TOP_K) -> _search.Skills:
+        return await _search.search(self._connected()[0].link, query, top_k)
+
+    async def describe_skill(self, name: str) -> router_pb2.SkillListing:
+        return await _search.describe(self._connected()[0].link, name)
+
+    async def run_tool_call(
+        self, call: object, skills: Iterable[_search.SkillSummary], **options: Any
+    ) -> dict[str, Any]:
+        tool_call = ToolCall(call)
+        try:
+            task = await self.invoke_skill(*tool_call.skill_and_payload(skills), **options)
+            return tool_call.answer(await task.wait_result())
+        except ReachError as error:
+            return tool_call.failure(error)

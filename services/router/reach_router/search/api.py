@@ -7,6 +7,7 @@ import msgspec
 
 from agentreach.v1 import router_pb2
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import DEFAULT_TOP_K, MAX_QUERY_CHARS, MAX_TOP_K
 from agentreach.wire.tasks import first_to_end
 from reach_model.identity import Caller
 from reach_model.skills import check_name
@@ -19,9 +20,6 @@ from reach_router.search.messages import Setup
 from reach_router.search.slots import Sights, Slots
 from reach_server import logs
 
-DEFAULT_TOP_K = 5
-MAX_TOP_K = 100
-MAX_QUERY_CHARS = 4000
 MAX_BACKLOG = 256
 SKILLS_PER_TURN = 64  # about a millisecond of the event loop
 RESTART_AFTER_S = 0.5

@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import through_outages
+from reach_cli.asking import Prompter, how_to_reply, show_question
 from reach_cli.connection import Mesh
 from reach_cli.output import json_text, print_json
 from reach_cli.terminal import Part, Styled, is_terminal, note, printable, render
@@ -40,7 +41,8 @@ async def follow(
 
 
 async def follow_to_output(mesh: Mesh, task_id: str, as_json: bool) -> None:
-    display = EventDisplay()
+    at_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+    display = EventDisplay(task_id, Prompter(mesh, task_id) if at_terminal else None)
     try:
         ending = await follow(mesh, task_id, _show_as_json if as_json else display.show)
     finally:
@@ -70,7 +72,10 @@ def _show_as_json(event: executor_pb2.Event) -> None:
 class EventDisplay:
     """On a terminal, progress redraws one line; elsewhere each report gets its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, task_id: str = "", prompter: Prompter | None = None) -> None:
+        self._task_id = task_id
+        self._prompter = prompter
+        self._questions_shown: set[str] = set()
         self._open_line = ""  # "progress" or "chunk" while the cursor is not at a line's start
 
     def show(self, event: executor_pb2.Event) -> None:
@@ -82,6 +87,8 @@ class EventDisplay:
                 self._progress(event.progress.fraction, event.progress.message)
             case "chunk":
                 self._continue("chunk", printable(event.chunk.replace("\r\n", "\n"), keep="\n\t"))
+            case "retracted":
+                self._line(Styled(f"(the last {event.retracted} chunks are taken back)", "dim"))
             case "state":
                 self._state(event.state)
 
@@ -95,6 +102,16 @@ class EventDisplay:
             self._line(Styled(f"{plain(changed)['state']}:", "yellow"), changed.detail)
         for approval in changed.approvals:
             self._line(f"{approval.skill} waits for `reach approve {approval.task_id}`")
+        if changed.questions:
+            self.end_line()
+        if self._prompter:
+            self._prompter.update(changed.questions)
+            return
+        for question in changed.questions:
+            if question.question_id not in self._questions_shown:
+                self._questions_shown.add(question.question_id)
+                show_question(question)
+                note(how_to_reply(self._task_id, question))
 
     def _progress(self, fraction: float, message: str) -> None:
         filled = round(fraction * BAR_CELLS)

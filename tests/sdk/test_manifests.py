@@ -130,9 +130,6 @@ def test_a_wrong_declaration_is_refused_where_it_is_written(fields, problem):
 
 
 def test_a_handler_that_could_not_be_called_is_refused():
-    def generator():
-        yield
-
     def opaque(connection: subprocess.Popen):
         pass
 
@@ -140,7 +137,6 @@ def test_a_handler_that_could_not_be_called_is_refused():
         pass
 
     for function, problem in [
-        (generator, "generator"),
         (lambda *values: None, "by name"),
         (opaque, "no JSON form"),
         (unresolved, "Missing"),

@@ -30,6 +30,9 @@ async def call(
     key: Annotated[
         str, typer.Option(metavar="TEXT", help="Calls with the same key are one task.")
     ] = "",
+    session: Annotated[
+        str, typer.Option(metavar="NAME", help="Calls with the same name are a conversation.")
+    ] = "",
     reason: options.Reason = "",
     traceparent: Annotated[
         str, typer.Option(envvar="TRACEPARENT", metavar="W3C", help="The trace to join.")
@@ -47,6 +50,7 @@ async def call(
         version=version,
         timeout_ms=0 if timeout is None else options.duration_ms(timeout, "--timeout"),
         idempotency_key=key or new_id(),
+        session_id=session,
         reason=reason,
         traceparent=traceparent,
     )

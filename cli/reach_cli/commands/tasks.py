@@ -6,6 +6,7 @@ import typer
 
 from agentreach.v1 import executor_pb2
 from reach_cli import options
+from reach_cli.asking import answer_json, choices
 from reach_cli.connection import connect
 from reach_cli.following import follow_to_output
 from reach_cli.output import elapsed, json_text, local_time, print_facts, print_json, status
@@ -39,6 +40,26 @@ async def cancel(
     request = executor_pb2.CancelTaskRequest(task_id=task_id, reason=reason)
     async with connect() as mesh:
         _show((await mesh.ask(mesh.executor.CancelTask, request)).task, as_json)
+
+
+async def reply(
+    task_id: options.TaskId,
+    answer: Annotated[str, typer.Argument(metavar="ANSWER", help="Text, yes or no, or JSON.")],
+    question: Annotated[
+        str, typer.Option(metavar="ID", help="Which question, if several are open.")
+    ] = "",
+    as_json: options.AsJson = False,
+) -> None:
+    """ANSWER is taken as text if the question allows text. `reach task get` shows the question."""
+    async with connect() as mesh:
+        found = await mesh.ask(mesh.executor.GetTask, executor_pb2.GetTaskRequest(task_id=task_id))
+        meant = [each for each in found.task.questions if question in ("", each.question_id)]
+        # Where that leaves none or several, the mesh says so.
+        asked = meant[0] if len(meant) == 1 else executor_pb2.Question(question_id=question)
+        request = executor_pb2.AnswerRequest(
+            task_id=task_id, question_id=asked.question_id, answer_json=answer_json(answer, asked)
+        )
+        _show((await mesh.ask(mesh.executor.Answer, request)).task, as_json)
 
 
 async def approve(
@@ -83,6 +104,8 @@ def _show(task: executor_pb2.Task, as_json: bool) -> None:
         "took": elapsed(task.ended_at_ms - task.created_at_ms) if task.ended_at_ms else "",
         "progress": progress if task.HasField("progress") and not task.ended_at_ms else "",
         "waits for": ", ".join(f"reach approve {wait.task_id}" for wait in task.approvals),
+        **{f"question {q.question_id}": f"{q.text} {choices(q)}" for q in task.questions},
+        "session": task.session_id,
         "error": task.error.reason and f"{task.error.reason}: {task.error.message}",
         "outcome": "unknown: it may have taken effect" if task.outcome_unknown else "",
         "output": task.output_json and json_text(embedded(task.output_json)),

@@ -1,9 +1,11 @@
 """Builds commands, refusing a bad value before it can join a shared batch, and reads replies."""
 
 import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from agent_reach_sdk import _tracing
 from agentreach.v1 import executor_pb2
 from agentreach.v1.executor_pb2 import Command, Reply
 from agentreach.wire import jsontext, limits
@@ -32,6 +34,7 @@ def submit(
     sync_wait_ms: int,
     traceparent: str | None = None,
     parent_token: str | None = None,
+    session_id: str | None = None,
 ) -> tuple[Command, int]:
     """Returns the command and its rough size."""
     text = "{}" if payload is None else jsontext.dumps(payload, "payload")
@@ -64,11 +67,30 @@ def submit(
             request.reason = brief(reason)
         if version:
             request.version = _short("version", version)
+        if session_id is not None:
+            request.session_id = _short("session_id", session_id)
+        if not traceparent and _tracing.API in sys.modules:
+            traceparent = _tracing.current_traceparent()
         if traceparent:
             request.traceparent = _short("traceparent", traceparent)
     except (TypeError, ValueError) as error:
         raise ReachError("INVALID_ARGUMENT", f"cannot make this call: {error}") from None
     return command, size
+
+
+def question(
+    text: str, schema_json: str, timeout_ms: int | None, parent_token: str
+) -> tuple[Command, int]:
+    command, _ = submit("-", None, None, timeout_ms, None, None, None, 0, None, parent_token)
+    request = command.submit
+    request.skill = request.payload_json = ""
+    try:
+        request.question.text, request.question.schema_json = text, schema_json
+    except (TypeError, ValueError):
+        raise ReachError("INVALID_ARGUMENT", f"a question is text, not {text!r:.80}") from None
+    limits.check_size("question", request.question.text, limits.MAX_QUESTION_BYTES)
+    limits.check_size("question's schema", schema_json, limits.MAX_QUESTION_BYTES)
+    return command, len(text) + len(schema_json)
 
 
 def get(task_id: str, wait_ms: int = 0, *, whole: bool = False) -> Command:

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import threading
 from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
+from contextlib import aclosing, closing
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +20,10 @@ from agent_reach_sdk._attempt import (
 )
 from agent_reach_sdk._calls import Calls
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
+from agent_reach_sdk._events import Event, Turn
 from agent_reach_sdk._handles import AsyncTask, Task
 from agent_reach_sdk._slots import Slots
+from agent_reach_sdk._transcript import Transcript
 from agentreach.v1 import agent_pb2, executor_pb2
 from agentreach.v1.agent_pb2 import Report
 from agentreach.v1.executor_pb2 import Command, Reply
@@ -44,8 +48,10 @@ class _NestedLine:
         self._attempt.check_live()
         request = command.submit
         if not request.idempotency_key:
-            payload = msgspec.json.encode(jsontext.loads(request.payload_json), order="sorted")
-            call = hashlib.sha256(request.skill.encode() + payload).digest()
+            asked = (request.question.text, request.question.schema_json)
+            payload = jsontext.loads(request.payload_json or "{}")
+            parts = (request.skill, request.session_id, asked, payload)
+            call = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).digest()
             request.occurrence = self._made[call]
             self._made[call] += 1
         return _commands.task_of(await self.ask(command, size))
@@ -121,6 +127,19 @@ class _Context:
         return jsontext.loads(self._attempt.dispatch.checkpoint_json or "null")
 
     @property
+    def session_id(self) -> str | None:
+        """The caller's name for the conversation. Different callers may use the same."""
+        return self._attempt.dispatch.session_id or None
+
+    @cached_property
+    def history(self) -> tuple[Turn, ...]:
+        """The conversation's earlier turns, oldest first."""
+        return tuple(
+            Turn(turn.task_id, jsontext.loads(turn.payload_json), jsontext.loads(turn.output_json))
+            for turn in self._attempt.dispatch.history
+        )
+
+    @property
     def cancelled(self) -> bool:
         return self._attempt.cancelled
 
@@ -144,7 +163,7 @@ class _Context:
             report = Report(chunk=chunk)
         except (TypeError, ValueError) as error:
             raise ReachError("INVALID_ARGUMENT", f"a chunk must be text: {error}") from None
-        self._report(report, len(chunk))
+        self._report(report, len(chunk), chunk)
 
     def checkpoint(self, state: object) -> None:
         """Saves where a later attempt would start from. It does not wait for the commit."""
@@ -152,7 +171,7 @@ class _Context:
         check_size("checkpoint", text, MAX_CHECKPOINT_BYTES)
         self._report(Report(checkpoint_json=text), len(text))
 
-    def _report(self, report: Report, size: int) -> None:
+    def _report(self, report: Report, size: int, own_chunk: str | None = None) -> None:
         attempt, loop = self._attempt, self._calls.link.loop
         attempt.check_live()
         size += REPORT_OVERHEAD_BYTES
@@ -169,17 +188,39 @@ class _Context:
         with _counting:
             attempt.made_bytes += size
         if on_loop:
-            attempt.report(report, size)
+            self._deliver(report, size, own_chunk)
         else:
-            loop.call_soon_threadsafe(attempt.report, report, size)
+            loop.call_soon_threadsafe(self._deliver, report, size, own_chunk)
+
+    def _deliver(self, report: Report, size: int, own_chunk: str | None) -> None:
+        self._attempt.report(report, size)
+        if own_chunk is not None:
+            self._transcript.note(own_chunk)
+
+    @cached_property
+    def _transcript(self) -> Transcript:
+        return Transcript(self._attempt, self._report)
 
     @cached_property
     def _line(self) -> _NestedLine:
         return _NestedLine(self._attempt, self._calls, self._slots)
 
-    async def _submit(self, *arguments: Any) -> executor_pb2.Task:
+    async def _submit(self, *arguments: Any, session_id: str | None) -> executor_pb2.Task:
         token = self._attempt.dispatch.dispatch_token
-        return await self._line.submit(*_commands.submit(*arguments, parent_token=token))  # type: ignore[misc]
+        command, size = _commands.submit(*(*arguments, None, token, session_id))
+        return await self._line.submit(command, size)
+
+    async def _ask(self, text: str, schema: Any, timeout_ms: int | None) -> Any:
+        parse = None
+        if not (schema is None or isinstance(schema, Mapping)):
+            from agent_reach_sdk._schemas import parser_of, schema_of
+
+            schema, parse = schema_of(schema), parser_of(schema)
+        schema_json = "" if schema is None else jsontext.dumps(schema, "schema")
+        token = self._attempt.dispatch.dispatch_token
+        asked = await self._line.submit(*_commands.question(text, schema_json, timeout_ms, token))
+        answer = await AsyncTask(self._line, asked).wait_result()
+        return parse(jsontext.dumps(answer)) if parse else answer
 
 
 class TaskContext(_Context):
@@ -196,13 +237,54 @@ class TaskContext(_Context):
         reason: str | None = None,
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
+        session_id: str | None = None,
     ) -> Task:
         """A nested call. A later attempt that repeats it gets the same child task."""
         submit = self._submit(
-            skill, payload, context, timeout_ms, idempotency_key, reason, version, sync_wait_ms
+            skill,
+            payload,
+            context,
+            timeout_ms,
+            idempotency_key,
+            reason,
+            version,
+            sync_wait_ms,
+            session_id=session_id,
         )
         task = _blocking.run(self._calls.link.loop, submit)
         return Task(self._line, task)
+
+    def stream_skill(self, skill: str, payload: object = None, **options: Any) -> Iterator[Event]:
+        """Takes the arguments of invoke_skill, and yields the child's events from the first."""
+        return self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0}).events()
+
+    def forward(self, skill: str, payload: object = None, **options: Any) -> Any:
+        """Calls a skill, streams its chunks as this task's own, and returns its output.
+
+        If the child starts over or fails, its chunks are taken back.
+        """
+        child = self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0})
+        forwarding = self._transcript.forward(AsyncTask(self._line, child._task))
+        return _blocking.run(self._calls.link.loop, forwarding)
+
+    def ask(self, text: str, *, schema: Any = None, timeout_ms: int | None = None) -> Any:
+        """Waits for the caller's answer, holding no slot. A later attempt gets the same one.
+
+        `schema` is a JSON Schema as a dict, or a type, which the answer then has. Raises
+        NO_ANSWER after `timeout_ms`, by default a day.
+        """
+        return _blocking.run(self._calls.link.loop, self._ask(text, schema, timeout_ms))
+
+    def _stream(self, chunks: Generator[str, None, Any]) -> Any:
+        self._transcript.keep_all = True
+        with closing(chunks):
+            try:
+                while True:
+                    self.emit(next(chunks))
+            except StopIteration as end:
+                if end.value is not None:
+                    return end.value
+        return _blocking.run(self._calls.link.loop, self._transcript.text())
 
 
 class AsyncTaskContext(_Context):
@@ -219,12 +301,44 @@ class AsyncTaskContext(_Context):
         reason: str | None = None,
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
+        session_id: str | None = None,
     ) -> AsyncTask:
         """A nested call. A later attempt that repeats it gets the same child task."""
         task = await self._submit(
-            skill, payload, context, timeout_ms, idempotency_key, reason, version, sync_wait_ms
+            skill,
+            payload,
+            context,
+            timeout_ms,
+            idempotency_key,
+            reason,
+            version,
+            sync_wait_ms,
+            session_id=session_id,
         )
         return AsyncTask(self._line, task)
+
+    async def stream_skill(
+        self, skill: str, payload: object = None, **options: Any
+    ) -> AsyncIterator[Event]:
+        child = await self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0})
+        async for event in child.events():
+            yield event
+
+    async def forward(self, skill: str, payload: object = None, **options: Any) -> Any:
+        child = await self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0})
+        return await self._transcript.forward(child)
+
+    async def ask(self, text: str, *, schema: Any = None, timeout_ms: int | None = None) -> Any:
+        return await self._ask(text, schema, timeout_ms)
+
+    async def _stream(self, chunks: AsyncGenerator[str, None]) -> str:
+        self._transcript.keep_all = True
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                self.emit(chunk)
+                await asyncio.sleep(0)  # The chunk goes out even if the generator never waits.
+                await self.drain()
+        return await self._transcript.text()
 
     async def drain(self) -> None:
         """Waits while the mesh is far behind with this handler's events."""

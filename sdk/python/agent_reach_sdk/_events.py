@@ -1,5 +1,6 @@
 """A task's status and the events that it goes through."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -28,6 +29,37 @@ class Status(StrEnum):
 STATUSES = {executor_pb2.TaskState.Value(f"TASK_STATE_{each.name}"): each for each in Status}
 
 
+class Turn(msgspec.Struct, frozen=True):
+    """An earlier call of a conversation."""
+
+    task_id: str
+    payload: Any
+    output: Any
+
+
+class Question(msgspec.Struct, frozen=True):
+    """What a handler has asked. `schema` is the answer's JSON Schema, or None for anything."""
+
+    question_id: str
+    text: str
+    schema: Any
+    asked_by: str
+    expires_at_ms: int
+
+
+def parse_questions(questions: Iterable[executor_pb2.Question]) -> tuple[Question, ...]:
+    return tuple(
+        Question(
+            each.question_id,
+            each.text,
+            jsontext.loads(each.schema_json or "null"),
+            each.asked_by,
+            each.expires_at_ms,
+        )
+        for each in questions
+    )
+
+
 class Event(msgspec.Struct, frozen=True):
     """`sequence` counts a task's events from 1. A kind newer than this SDK is a bare Event."""
 
@@ -47,6 +79,7 @@ class StateChanged(Event, frozen=True):
     error: ReachError | None
     outcome_unknown: bool
     approvals: tuple[executor_pb2.Approval, ...]
+    questions: tuple[Question, ...]
 
 
 class AttemptStarted(Event, frozen=True):
@@ -69,11 +102,20 @@ class Chunk(Event, frozen=True):
     text: str
 
 
+class Retracted(Event, frozen=True):
+    """Discard the newest `chunks` chunks: they came from a child that started over or failed."""
+
+    kind: ClassVar[str] = "retracted"
+    chunks: int
+
+
 def parse_event(task_id: str, event: executor_pb2.Event) -> Event:
     head = (task_id, event.sequence, event.happened_at_ms)
     match event.WhichOneof("body"):
         case "chunk":
             return Chunk(*head, event.chunk)
+        case "retracted":
+            return Retracted(*head, event.retracted)
         case "progress":
             return Progress(*head, event.progress.fraction, event.progress.message)
         case "attempt":
@@ -89,5 +131,6 @@ def parse_event(task_id: str, event: executor_pb2.Event) -> Event:
                 CallError.from_proto(state.error) if state.HasField("error") else None,
                 state.outcome_unknown,
                 tuple(state.approvals),
+                parse_questions(state.questions),
             )
     return Event(*head)

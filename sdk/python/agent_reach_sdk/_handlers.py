@@ -17,9 +17,10 @@ class Handler:
         self._parse: Callable[[str], Any] = _any_object
         self._context_name = ""
         self._context_first = False
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-            type(function).__call__
-        )
+        bodies = (function, type(function).__call__)
+        streams_async = any(map(inspect.isasyncgenfunction, bodies))
+        self.streams = streams_async or any(map(inspect.isgeneratorfunction, bodies))
+        self.is_async = streams_async or any(map(inspect.iscoroutinefunction, bodies))
         try:
             schema = self._read_signature()
         except (TypeError, ValueError, NameError) as error:
@@ -31,11 +32,15 @@ class Handler:
 
     @property
     def takes_context(self) -> bool:
-        return bool(self._context_name)
+        return self.streams or bool(self._context_name)
 
-    def call(self, context: object, payload_json: str) -> Any:
-        arguments = self._parse(payload_json or "{}")
-        if context is None:
+    def call(self, context: Any, payload_json: str) -> Any:
+        """A generator is run to its end by the context, which streams what it yields."""
+        result = self._start(context, self._parse(payload_json or "{}"))
+        return context._stream(result) if self.streams else result
+
+    def _start(self, context: object, arguments: Any) -> Any:
+        if not self._context_name:
             return self._function(**arguments)
         if self._context_first:
             return self._function(context, **arguments)
@@ -44,8 +49,6 @@ class Handler:
     def _read_signature(self) -> Any:
         """Returns the input schema, or None if any input will do."""
         function = self._function
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError("it is a generator; stream with ctx.emit() and return the output")
         named: list[inspect.Parameter] = []
         open_ended = False
         for position, parameter in enumerate(inspect.signature(function).parameters.values()):

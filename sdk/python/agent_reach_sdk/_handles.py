@@ -7,13 +7,22 @@ from typing import Any, Protocol, Self
 
 from agent_reach_sdk import _blocking, _commands
 from agent_reach_sdk._commands import CallError
-from agent_reach_sdk._events import STATUSES, Event, Status, parse_event
+from agent_reach_sdk._events import (
+    STATUSES,
+    Event,
+    Question,
+    StateChanged,
+    Status,
+    parse_event,
+    parse_questions,
+)
 from agent_reach_sdk._link import Link
 from agentreach.v1 import executor_pb2, router_pb2
 from agentreach.v1.executor_pb2 import TASK_STATE_SUCCEEDED, Command, Reply
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import MAX_PAYLOAD_BYTES, check_size
 
 LONG_POLL_MS = 25_000  # below the idle limit of common load balancers
 LAST_ANSWER_S = 1.0  # how long past a caller's timeout the mesh's answer is waited for
@@ -41,11 +50,12 @@ async def cancel_task(link: Link, task_id: str, reason: str | None) -> executor_
 
 
 class _Handle:
-    __slots__ = ("_line", "_task")
+    __slots__ = ("_asked", "_line", "_task")
 
     def __init__(self, line: Line, task: executor_pb2.Task) -> None:
         self._line = line
         self._task = task
+        self._asked: tuple[Question, ...] | None = None  # by an event, since `_task` came
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.task_id} {self.skill} {self.status}>"
@@ -99,6 +109,15 @@ class _Handle:
         return tuple(self._task.approvals)
 
     @property
+    def questions(self) -> tuple[Question, ...]:
+        """What this task, or one below it, has asked and nobody has answered yet."""
+        return parse_questions(self._task.questions) if self._asked is None else self._asked
+
+    @property
+    def session_id(self) -> str | None:
+        return self._task.session_id or None
+
+    @property
     def error(self) -> ReachError | None:
         return CallError.from_proto(self._task.error) if self._task.HasField("error") else None
 
@@ -123,7 +142,7 @@ class _Handle:
     def _update(self, task: executor_pb2.Task) -> None:
         # Replies to concurrent waiters come in any order.
         if not self.status.finished:
-            self._task = task
+            self._task, self._asked = task, None
 
     async def _wait(self, timeout: float | None) -> None:
         clock = self._line.link.loop.time
@@ -148,6 +167,41 @@ class _Handle:
             await self._refresh()
         return [parse_event(task_id, event) for event in reply.events.events], reply.events.finished
 
+    def _heard(self, event: Event) -> int:
+        """Returns its sequence. A reply must go to the question that the reader has seen."""
+        if type(event) is StateChanged:
+            self._asked = event.questions
+        return event.sequence
+
+    async def _wait_question(self, timeout: float | None) -> Question | None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._refresh()
+                while not (self._task.questions or self.status.finished):
+                    # Unlike a wait for the task, this misses nothing asked since the refresh.
+                    await self._page(self._task.last_sequence)
+                    await self._refresh()
+        except TimeoutError:
+            message = f"task {self.task_id} has asked nothing after {timeout} s; it goes on"
+            raise TimeoutError(message) from None
+        return next(iter(parse_questions(self._task.questions)), None)
+
+    async def _reply(self, answer: object, question: Question | None) -> None:
+        text = jsontext.dumps(answer, "answer")
+        check_size("answer", text, MAX_PAYLOAD_BYTES)
+        if question is None and not self.questions:
+            await self._refresh()
+        request = executor_pb2.AnswerRequest(task_id=self.task_id, answer_json=text)
+        if len(meant := (question,) if question else self.questions) == 1:
+            request.question_id = meant[0].question_id
+        try:
+            response = await self._line.link.call_executor(
+                lambda channel: ExecutorServiceStub(channel).Answer, request
+            )
+        except ReachError as error:
+            raise CallError.from_proto(error.to_proto()) from None
+        self._update(response.task)
+
     async def _cancel(self, reason: str | None) -> None:
         self._update(await cancel_task(self._line.link, self.task_id, reason))
 
@@ -170,8 +224,15 @@ class AsyncTask(_Handle):
         while not finished:
             events, finished = await self._page(after)
             for event in events:
-                after = event.sequence
+                after = self._heard(event)
                 yield event
+
+    async def wait_question(self, timeout: float | None = None) -> Question | None:
+        return await self._wait_question(timeout)
+
+    async def reply(self, answer: object, question: Question | None = None) -> Self:
+        await self._reply(answer, question)
+        return self
 
     async def refresh(self) -> Self:
         await self._refresh()
@@ -206,8 +267,20 @@ class Task(_Handle):
         while not finished:
             events, finished = _blocking.run(self._line.link.loop, self._page(after))
             for event in events:
-                after = event.sequence
+                after = self._heard(event)
                 yield event
+
+    def wait_question(self, timeout: float | None = None) -> Question | None:
+        """Returns an open question once there is one, or None when the task has ended."""
+        return _blocking.run(self._line.link.loop, self._wait_question(timeout))
+
+    def reply(self, answer: object, question: Question | None = None) -> Self:
+        """Answers the open question; name it if there are several.
+
+        An answer that does not fit raises INVALID_INPUT and leaves the question open.
+        """
+        _blocking.run(self._line.link.loop, self._reply(answer, question))
+        return self
 
     def refresh(self) -> Self:
         _blocking.run(self._line.link.loop, self._refresh())

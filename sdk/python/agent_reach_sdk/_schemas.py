@@ -1,7 +1,7 @@
 """Type hints to JSON Schema, and JSON to arguments. Import it late: pydantic is slow to load."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import pydantic
@@ -26,6 +26,11 @@ def schema_of(hint: Any, *, output: bool = False) -> dict[str, Any]:
         )
     except pydantic.PydanticUserError as error:
         raise _no_json_form(error) from None
+
+
+def parser_of(hint: Any) -> Callable[[str], Any]:
+    """Reads JSON text as a value of the type."""
+    return pydantic.TypeAdapter(hint).validate_json
 
 
 class Arguments:

@@ -234,6 +234,7 @@ class Report(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     STOPPED_FIELD_NUMBER: _builtins.int
+    RETRACTED_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """These three are for attached agents; an endpoint leaves them unset."""
     attempt: _builtins.int
@@ -255,6 +256,10 @@ class Report(_message.Message):
     """From an attached agent, after a cancel: the attempt no longer runs, so
     its write may be compensated. Not acknowledged.
     """
+    retracted: _builtins.int
+    """Takes back this many of the attempt's newest chunks, as a handler does
+    that forwards the stream of a child that has started over.
+    """
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -275,12 +280,13 @@ class Report(_message.Message):
         refusal: Global___Refusal.ValueType = ...,
         running: _builtins.bool = ...,
         stopped: _builtins.bool = ...,
+        retracted: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "checkpoint_json", b"checkpoint_json", "chunk", b"chunk", "error", b"error", "output_json", b"output_json", "progress", b"progress", "refusal", b"refusal", "running", b"running", "stopped", b"stopped"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "checkpoint_json", b"checkpoint_json", "chunk", b"chunk", "error", b"error", "output_json", b"output_json", "progress", b"progress", "refusal", b"refusal", "retracted", b"retracted", "running", b"running", "stopped", b"stopped"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "checkpoint_json", b"checkpoint_json", "chunk", b"chunk", "error", b"error", "output_json", b"output_json", "progress", b"progress", "refusal", b"refusal", "running", b"running", "sequence", b"sequence", "stopped", b"stopped", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "checkpoint_json", b"checkpoint_json", "chunk", b"chunk", "error", b"error", "output_json", b"output_json", "progress", b"progress", "refusal", b"refusal", "retracted", b"retracted", "running", b"running", "sequence", b"sequence", "stopped", b"stopped", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["progress", "chunk", "checkpoint_json", "output_json", "error", "refusal", "running", "stopped"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["progress", "chunk", "checkpoint_json", "output_json", "error", "refusal", "running", "stopped", "retracted"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

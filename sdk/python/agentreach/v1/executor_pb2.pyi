@@ -254,10 +254,13 @@ class Event(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    RETRACTED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts the task's events from 1."""
     happened_at_ms: _builtins.int
     chunk: _builtins.str
+    retracted: _builtins.int
+    """Discard this many of the newest chunks that you still hold."""
     @_builtins.property
     def state(self) -> Global___StateChanged: ...
     @_builtins.property
@@ -275,12 +278,13 @@ class Event(_message.Message):
         attempt: Global___AttemptStarted | None = ...,
         progress: _agent_pb2.Progress | None = ...,
         chunk: _builtins.str = ...,
+        retracted: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "chunk", b"chunk", "progress", b"progress", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "chunk", b"chunk", "progress", b"progress", "retracted", b"retracted", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "chunk", b"chunk", "happened_at_ms", b"happened_at_ms", "progress", b"progress", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "body", b"body", "chunk", b"chunk", "happened_at_ms", b"happened_at_ms", "progress", b"progress", "retracted", b"retracted", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["state", "attempt", "progress", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["state", "attempt", "progress", "chunk", "retracted"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

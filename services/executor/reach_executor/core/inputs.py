@@ -83,6 +83,10 @@ class Emitted(Reported, frozen=True):
     text: str
 
 
+class Retract(Reported, frozen=True):
+    chunks: int
+
+
 class Checkpoint(Reported, frozen=True):
     checkpoint_json: str
 

@@ -13,6 +13,7 @@ from reach_executor.core.task import (
     Chunk,
     Failure,
     Progressed,
+    Retracted,
     Task,
     Wait,
 )
@@ -71,6 +72,7 @@ def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
     request, attempt = task.request, task.attempt
     assert attempt is not None
     deadline_ms = min(task.deadline_ms, attempt.deadline_ms or task.deadline_ms)
+    flags = "01" if request.sampled else "00"
     fields: Fields = {
         "task_id": task.id,
         "attempt": attempt.number,
@@ -78,7 +80,7 @@ def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
         "payload_json": payload_json,
         "caller": request.caller.subject,
         "caller_kind": request.caller.kind,
-        "traceparent": f"00-{request.trace_id}-{span_of(task.id, attempt.number)}-01",
+        "traceparent": f"00-{request.trace_id}-{span_of(task.id, attempt.number)}-{flags}",
         "timeout_ms": max(1, deadline_ms - (task.paused_at_ms or now_ms)),
         "dispatch_token": parent_proof(task.id, attempt.secret),
     }
@@ -147,6 +149,8 @@ def events_page(
         body: Fields
         if isinstance(event, Progressed):
             body = {"progress": {"fraction": event.fraction, "message": event.message}}
+        elif isinstance(event, Retracted):
+            body = {"retracted": event.chunks}
         elif isinstance(event, AttemptStarted):
             started = {"attempt": event.attempt, "agent_id": event.agent_id}
             body = {"attempt": started | {"version": event.version}}

@@ -52,6 +52,8 @@ def to_input(
         fraction = min(report.progress.fraction, 1.0) if report.progress.fraction > 0 else 0.0
         message = report.progress.message[:MAX_TEXT_CHARS]
         return inputs.Progress(attempt, sequence, fraction, message)
+    if kind == "retracted":
+        return inputs.Retract(attempt, sequence, report.retracted)
     if kind == "error":
         return inputs.Raised(attempt, sequence, _failure(report.error))
     if kind == "refusal":

@@ -70,6 +70,7 @@ class Request(Struct, frozen=True, array_like=True, gc=False):
     # Waits for a provider until its deadline, not only for the usual grace.
     patient: bool = False
     session_id: str = ""
+    sampled: bool = True  # the W3C flag: whether its spans are exported
 
 
 class Turn(Struct, frozen=True, array_like=True, gc=False):
@@ -105,6 +106,18 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     lost_until_ms: int = 0  # while its agent is missing: when to give up
     answered: bool = False
     handling: Handling | None = None
+    paused_ms: int = 0  # spent waiting for people
+
+
+class Stretch(Struct, frozen=True, array_like=True, gc=False):
+    """An attempt, or without a number a wait for a person."""
+
+    started_at_us: int
+    ended_at_us: int
+    outcome: str
+    reason: str = ""
+    attempt: int = 0
+    agent_id: str = ""
 
 
 class Wait(Struct, frozen=True, array_like=True, gc=False):
@@ -161,6 +174,9 @@ class Task(Struct, array_like=True, gc=False):
     preferred: WorkerId | None = None  # who took the conversation's last turn
     calls_made: int = 0  # nested ones, counted only under a max_iterations
 
+    attempt_began_us: int = 0
+    past: tuple[Stretch, ...] = ()  # attempts that were given up, and approvals that were given
+
     @property
     def state(self) -> int:
         if not self.waits:
@@ -185,6 +201,14 @@ class Task(Struct, array_like=True, gc=False):
     @property
     def handling(self) -> Handling:
         return (self.attempt and self.attempt.handling) or _PLAIN
+
+    @property
+    def last_open_attempt(self) -> Attempt | None:
+        """The attempt that runs, or that ran until the task ended."""
+        attempt = self.attempt
+        if attempt and self.past and any(old.attempt == attempt.number for old in self.past):
+            return None
+        return attempt
 
     @property
     def origin_caller(self) -> Caller:
@@ -225,7 +249,11 @@ class Chunk(Event, frozen=True, tag=4):
     text: str
 
 
-AnyEvent = StateChanged | AttemptStarted | Progressed | Chunk
+class Retracted(Event, frozen=True, tag=5):
+    chunks: int
+
+
+AnyEvent = StateChanged | AttemptStarted | Progressed | Chunk | Retracted
 
 
 def events_size(events: list[AnyEvent]) -> int:

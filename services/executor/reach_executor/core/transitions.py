@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from agentreach.v1 import audit_pb2
 from agentreach.wire.limits import MAX_EVENTS_PER_TASK, MIB
-from reach_executor.core import inputs, records
+from reach_executor.core import inputs, records, spans
 from reach_executor.core.task import (
     CANCELLED,
     FAILED,
@@ -31,7 +31,9 @@ from reach_executor.core.task import (
     Chunk,
     Failure,
     Progressed,
+    Retracted,
     StateChanged,
+    Stretch,
     Task,
     Wait,
 )
@@ -40,6 +42,7 @@ MAX_STARTED_ATTEMPTS = 5
 FIRST_BACKOFF_MS = 100  # doubles; a lost agent's first replacement does not wait
 MAX_BACKOFF_MS = 60_000
 MAX_STREAMED_CHARS = 256 * MIB
+MAX_PAST = 16  # beyond this, a trace forgets the earlier attempts that never started
 NEVER = 2**62
 
 
@@ -131,6 +134,14 @@ def _abandon_attempt(change: Change) -> None:
         change.task.may_have_written |= not attempt.read_only
 
 
+def _give_up_attempt(change: Change, outcome: str, failure: Failure | None) -> None:
+    task, attempt = change.task, _attempt(change)
+    unwanted = ("busy", "not_started") if len(task.past) >= MAX_PAST else ("busy",)
+    reason, agent_id = spans.reason_of(failure), attempt.worker[0]
+    ended = Stretch(task.attempt_began_us, change.now_us, outcome, reason, attempt.number, agent_id)
+    task.past = (*(old for old in task.past if old.outcome not in unwanted), ended)
+
+
 def _fail_over(change: Change, outcome: str, failure: Failure, *, at_once: bool) -> None:
     """Follows the fallback action after an attempt that is safe to repeat."""
     task, attempt = change.task, _attempt(change)
@@ -143,6 +154,7 @@ def _fail_over(change: Change, outcome: str, failure: Failure, *, at_once: bool)
         task.not_before_ms = change.now_ms + min(backoff, MAX_BACKOFF_MS)
     task.phase, task.failure, task.offline_until_ms = PENDING, failure, 0
     task.tried += (attempt.worker,)
+    _give_up_attempt(change, outcome, failure)
     change.records.append(records.attempt_given_up(task, attempt, outcome, failure, change.now_us))
     _announce(change, failure.message)
 
@@ -156,7 +168,10 @@ def _set_waits(change: Change, waits: tuple[Wait, ...], detail: str = "") -> Non
         task.deadline_ms += paused_ms
         if attempt := task.running_attempt:
             deadline_ms = attempt.deadline_ms and attempt.deadline_ms + paused_ms
-            task.attempt = replace(attempt, deadline_ms=deadline_ms, heard_at_ms=change.now_ms)
+            paused_ms = attempt.paused_ms + min(paused_ms, change.now_ms - attempt.started_at_ms)
+            task.attempt = replace(
+                attempt, deadline_ms=deadline_ms, heard_at_ms=change.now_ms, paused_ms=paused_ms
+            )
     task.waits = waits
     _announce(change, detail)
 
@@ -185,7 +200,7 @@ def _start(change: Change, start: inputs.Start) -> None:
     )
     if terms.handling:
         task.attempt = replace(task.attempt, handling=terms.handling)
-    task.phase, task.progress = RUNNING, None
+    task.phase, task.progress, task.attempt_began_us = RUNNING, None, change.now_us
     task.rule, task.policy, task.fallback_action = grant.rule, grant.policy, grant.fallback_action
     if terms.secret_fields:
         task.secret_fields = tuple({*task.secret_fields, *terms.secret_fields})
@@ -244,6 +259,7 @@ def _decided(change: Change, decided: inputs.Decided) -> None:
     detail = f"{outcome} by {approver}" + (f": {decided.reason}" if decided.reason else "")
     if decided.approve:
         task.approved += ((wait.policy, wait.payload_sha256),)
+        task.past += (Stretch(task.paused_at_ms * 1000, change.now_us, outcome),)
         task.awaited_payload_json = ""
         _set_waits(change, tuple(other for other in task.waits if other != wait), detail)
     else:
@@ -284,6 +300,9 @@ def _not_started(change: Change, proof: inputs.NotStarted) -> None:
         task.failure = task.failure if task.tried else failure
         record = records.attempt_given_up(task, attempt, "not_started", failure, change.now_us)
         change.records.append(record)
+        _give_up_attempt(change, "not_started", failure)
+    else:
+        _give_up_attempt(change, "busy", None)
     _announce(change, f"agent {attempt.worker[0]!r} {proof.why}")
 
 
@@ -338,6 +357,13 @@ def _emitted(change: Change, emitted: inputs.Emitted) -> None:
     if _heard(change, emitted):
         task.sequence += 1
         change.events.append(Chunk(task.sequence, change.now_ms, emitted.text))
+
+
+def _retract(change: Change, retract: inputs.Retract) -> None:
+    task = change.task
+    if _heard(change, retract):
+        task.sequence += 1
+        change.events.append(Retracted(task.sequence, change.now_ms, retract.chunks))
 
 
 def _checkpoint(change: Change, checkpoint: inputs.Checkpoint) -> None:
@@ -420,6 +446,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Lost: _lost,
     inputs.Progress: _progress,
     inputs.Emitted: _emitted,
+    inputs.Retract: _retract,
     inputs.Checkpoint: _checkpoint,
     inputs.Output: _output,
     inputs.Raised: _raised,

@@ -192,6 +192,11 @@ class SkillDocument(Model):
                     raise FieldError(("examples", at, "input"), f"it does not fit: {problem}")
         return self
 
+    def for_operation(self) -> Self:
+        """What holds for an operation that the manifest does not list."""
+        shared = {key: value for key, value in self if key in SHARED_BY_OPERATIONS}
+        return self.model_construct(name=self.name, **shared)
+
     def to_skill(self) -> common_pb2.Skill:
         return self.override(common_pb2.Skill(name=self.name, scope=common_pb2.SCOPE_WRITE))
 
@@ -258,7 +263,7 @@ def from_function(definition: Any) -> dict[str, Any]:
     """The manifest in an OpenAI function definition. Manifest fields may stand beside its own."""
     if not isinstance(definition, dict):
         raise FieldError((), "expected an object with `name`, `description` and `parameters`")
-    known = [*SkillDocument.model_fields, "parameters", "strict", "type"]
+    known = [*SkillDocument.model_fields, "operations", "parameters", "strict", "type"]
     fields = with_known_keys(definition, [*known, "function"])
     function = fields.pop("function", {})
     if not isinstance(function, dict):

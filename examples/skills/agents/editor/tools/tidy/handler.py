@@ -1,0 +1,2 @@
+def execute(args, context):
+    return " ".join(args["text"].split())

@@ -1,0 +1,5 @@
+from datetime import date
+
+
+def execute(args, context):
+    return date.today().isoformat()

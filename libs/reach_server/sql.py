@@ -3,9 +3,9 @@
 import asyncio
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -83,8 +83,11 @@ class Database:
         """Runs `query` in a thread. Each statement sees what was committed before it."""
 
         def run() -> T:
-            with self._reporting_failure(), self._engine.connect() as connection:
-                return query(connection.execution_options(isolation_level="AUTOCOMMIT"))
+            try:
+                with self._engine.connect() as connection:
+                    return query(connection.execution_options(isolation_level="AUTOCOMMIT"))
+            except self._failures as error:
+                raise _unavailable(error) from error
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
@@ -105,28 +108,33 @@ class Database:
         self._engine.dispose()
 
     def _transact(self, change: Callable[[sa.Connection], T]) -> T:
-        with self._reporting_failure():
-            connection = self._write_connection = self._write_connection or self._engine.connect()
+        """Begins and commits through the driver: SQLAlchemy's own take a sixth of a commit."""
+        connection = self._write_connection
+        try:
+            connection = self._write_connection = connection or self._engine.connect()
+            driver: Any = connection.connection.driver_connection
             try:
-                with connection.begin():
-                    if self.is_sqlite:
-                        connection.connection.cursor().execute("BEGIN IMMEDIATE")
-                    return change(connection)
-            except self._failures:
-                self._write_connection = None
+                if self.is_sqlite:
+                    driver.execute("BEGIN IMMEDIATE")
+                result = change(connection)
+                driver.commit()
+            except BaseException:
+                with suppress(*self._failures):
+                    driver.rollback()
+                raise
+        except self._failures as error:
+            self._write_connection = None
+            if connection is not None:
                 connection.invalidate()
                 connection.close()
-                raise
+            raise _unavailable(error) from error
+        return result
 
-    @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except self._failures as error:
-            # The driver's first line names the cause; the rest can quote users' data.
-            cause = str(getattr(error, "orig", None) or error).partition("\n")[0]
-            message = f"the database cannot be used: {cause}"
-            raise ReachError("STORE_UNAVAILABLE", message, retryable=True) from error
+
+def _unavailable(error: Exception) -> ReachError:
+    # The driver's first line names the cause; the rest can quote users' data.
+    cause = str(getattr(error, "orig", None) or error).partition("\n")[0]
+    return ReachError("STORE_UNAVAILABLE", f"the database cannot be used: {cause}", retryable=True)
 
 
 def _create_engine(url: str) -> sa.Engine:
@@ -199,12 +207,13 @@ class Prepared:
 class BulkInsert:
     """Inserts tuples in the table's column order, as `Prepared` runs a statement.
 
-    A row whose primary key exists gets its `update` columns set. Without `update`, a row that
-    breaks any unique constraint is skipped.
+    An identity column is left out. A row whose primary key exists gets its `update` columns set.
+    Without `update`, a row that breaks any unique constraint is skipped.
     """
 
     def __init__(self, table: sa.Table, *, update: Sequence[str] = ()) -> None:
         self._table = table
+        self._columns = [column for column in table.columns if column.identity is None]
         self._update = update
         self._sql = cache(self._compile)
 
@@ -223,16 +232,17 @@ class BulkInsert:
     def _compile(self, dialect: sa.Dialect) -> str:
         table = self._table
         insert: sqlite.Insert | postgresql.Insert = sqlite.insert(table)
+        names = [column.name for column in self._columns]
         if dialect.name == "postgresql":
             # One array for each column, so that a batch is one statement and one round trip.
-            types = (column.type.compile(dialect).split()[0] for column in table.columns)
+            types = (column.type.compile(dialect).split()[0] for column in self._columns)
             arrays = ", ".join(f"CAST($array AS {name}[])" for name in types)
             unnest = sa.text(f"unnest({arrays})")
             rows = sa.select(sa.text("*")).select_from(unnest)
-            insert = postgresql.insert(table).from_select(table.columns.keys(), rows)
+            insert = postgresql.insert(table).from_select(names, rows)
         if self._update:
             changes = {name: insert.excluded[name] for name in self._update}
             insert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
         else:
             insert = insert.on_conflict_do_nothing()
-        return str(insert.compile(dialect=dialect)).replace("$array", "%b")
+        return str(insert.compile(dialect=dialect, column_keys=names)).replace("$array", "%b")

@@ -1,6 +1,7 @@
 """Delivers the audit records that were committed with their changes."""
 
 import asyncio
+import time
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -23,6 +24,7 @@ LINGER_S = 0.05
 ROWS_PER_DELIVERY = 500
 BYTES_PER_DELIVERY = 2 * MIB
 APPEND_TIMEOUT_S = 30.0
+BEHIND_S = 10.0
 
 _SIZE = sa.func.length(outbox.c.batch)
 
@@ -36,7 +38,21 @@ class Outbox:
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
         self._failing = False
+        self._oldest_id = ""
         self.backlog_bytes = 0
+
+    @property
+    def lag_s(self) -> float:
+        """A batch's id begins with the time in microseconds."""
+        oldest = self._oldest_id
+        return max(0.0, time.time() - int(oldest[:14], 16) / 1e6) if oldest else 0.0
+
+    def problem(self) -> str | None:
+        if self.full:
+            return "the audit outbox is full, so new tasks are refused"
+        if self._failing or self.lag_s > BEHIND_S:
+            return f"audit records have waited {self.lag_s:.0f} s to be delivered"
+        return None
 
     @property
     def full(self) -> bool:
@@ -70,26 +86,28 @@ class Outbox:
                 request = audit_pb2.AppendRequest(
                     batches=map(audit_pb2.Batch.FromString, batches.values())
                 )
+                self._oldest_id = min(batch.batch_id for batch in request.batches)
                 audit = AuditServiceStub(self._view.peers.pick("audit"))
                 await audit.Append(request, metadata=self._view.metadata, timeout=APPEND_TIMEOUT_S)
-                await self._database.write(partial(_delete, ids=list(batches)))
+                await self._database.write(partial(self._delete, ids=list(batches)))
                 self.backlog_bytes = max(0, self.backlog_bytes - sum(map(len, batches.values())))
-                self._failing = False
+            self._failing = False
             if not more:
+                self._oldest_id = ""
                 if not self._filled.is_set():
                     self.backlog_bytes = 0
                     self._emptied.set()
                 await self._filled.wait()
                 await asyncio.sleep(LINGER_S)
 
-    def _oldest(self, connection: sa.Connection) -> tuple[dict[str, bytes], bool]:
+    def _oldest(self, connection: sa.Connection) -> tuple[dict[int, bytes], bool]:
         sizes = sa.select(outbox.c.id, _SIZE).where(self._mine).order_by(outbox.c.id)
         rows = connection.execute(sizes.limit(ROWS_PER_DELIVERY)).all()
         if not rows:
             return {}, False
         totals = accumulate(size for _, size in rows)
         fitting = max(1, sum(total <= BYTES_PER_DELIVERY for total in totals))
-        chosen = outbox.c.id.in_([batch_id for batch_id, _ in rows[:fitting]])
+        chosen = outbox.c.id.in_([row_id for row_id, _ in rows[:fitting]])
         query = sa.select(outbox.c.id, outbox.c.batch).where(chosen).order_by(outbox.c.id)
         batches = {row.id: row.batch for row in connection.execute(query)}
         return batches, fitting < len(rows) or fitting == ROWS_PER_DELIVERY
@@ -99,6 +117,6 @@ class Outbox:
             logs.warning("audit_lost", message=error.message)
         self._failing = True
 
-
-def _delete(connection: sa.Connection, ids: list[str]) -> None:
-    connection.execute(outbox.delete().where(outbox.c.id.in_(ids)))
+    def _delete(self, connection: sa.Connection, ids: list[int]) -> None:
+        # Only our own: SQLite reuses the ids of rows that an heir has delivered meanwhile.
+        connection.execute(outbox.delete().where(self._mine, outbox.c.id.in_(ids)))

@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from reach_executor.core.task import SUCCEEDED, AnyEvent, Task, Turn
-from reach_server.sql import Name
+from reach_server.sql import Name, Serial
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "executor_schema"
@@ -17,6 +17,7 @@ metadata = sa.MetaData()
 # A literal, because a database only uses a partial index for a query that repeats its condition.
 NOT_SUCCEEDED = sa.text(f"state <> {SUCCEEDED}")
 IN_CONVERSATION = sa.text("conversation IS NOT NULL")
+JOINS_TRACE = sa.text("trace_id IS NOT NULL")
 
 tasks = sa.Table(
     "tasks",
@@ -26,6 +27,7 @@ tasks = sa.Table(
     sa.Column("caller", Name, nullable=False),
     sa.Column("skill", Name, nullable=False),
     sa.Column("root_id", Name),
+    sa.Column("trace_id", Name),  # unset where it is the task's own id, which spares the index
     sa.Column("conversation", sa.LargeBinary),
     sa.Column("owner", Name, nullable=False),
     sa.Column("state", sa.SmallInteger, nullable=False),
@@ -39,6 +41,9 @@ tasks = sa.Table(
         "id",
         sqlite_where=IN_CONVERSATION,
         postgresql_where=IN_CONVERSATION,
+    ),
+    sa.Index(
+        "tasks_by_trace", "trace_id", "id", sqlite_where=JOINS_TRACE, postgresql_where=JOINS_TRACE
     ),
     sa.Index("tasks_by_caller", "caller", "id"),
     sa.Index("tasks_by_skill", "skill", "id"),
@@ -78,7 +83,7 @@ RESIGNED = -1  # the beat of one that has stopped and may be adopted at once
 outbox = sa.Table(
     "audit_outbox",
     metadata,
-    sa.Column("id", Name, primary_key=True),
+    sa.Column("id", Serial, sa.Identity(), primary_key=True),
     sa.Column("owner", Name, nullable=False),
     sa.Column("batch", sa.LargeBinary, nullable=False),
 )

@@ -136,6 +136,7 @@ class Commit:
             request.caller.subject,
             task.skill,
             request.origin and request.origin.root_id,
+            request.trace_id if request.parent_span_id else None,
             conversation_key(task) if request.session_id else None,
             self._owner,
             task.state,
@@ -179,18 +180,17 @@ class Commit:
             if write.change.records and write.change.task.id not in self.duplicates
             for record in write.change.records
         ]
-        rows = [(batch_id, self._owner, batch) for batch_id, batch in _batches(records)]
-        self.outbox_bytes = sum(len(batch) for _, _, batch in rows)
+        rows = [(self._owner, batch) for batch in _batches(records)]
+        self.outbox_bytes = sum(len(batch) for _, batch in rows)
         _INSERT_OUTBOX.run(connection, rows)
 
 
-def _batches(records: list[audit_pb2.Record]) -> Iterator[tuple[str, bytes]]:
+def _batches(records: list[audit_pb2.Record]) -> Iterator[bytes]:
     if not records:
         return
-    batch_id = new_id()
-    batch = audit_pb2.Batch(batch_id=batch_id, records=records).SerializeToString()
+    batch = audit_pb2.Batch(batch_id=new_id(), records=records).SerializeToString()
     if len(batch) <= MAX_OUTBOX_ROW_BYTES or len(records) == 1:
-        yield batch_id, batch
+        yield batch
     else:
         for record in records:
             yield from _batches([record])

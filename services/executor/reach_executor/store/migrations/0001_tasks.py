@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from reach_server.sql import Name
+from reach_server.sql import Name, Serial
 
 revision = "0001"
 down_revision = None
@@ -17,6 +17,7 @@ def upgrade() -> None:
         sa.Column("caller", Name, nullable=False),
         sa.Column("skill", Name, nullable=False),
         sa.Column("root_id", Name),
+        sa.Column("trace_id", Name),
         sa.Column("conversation", sa.LargeBinary),
         sa.Column("owner", Name, nullable=False),
         sa.Column("state", sa.SmallInteger, nullable=False),
@@ -33,6 +34,10 @@ def upgrade() -> None:
         ["conversation", "id"],
         sqlite_where=where,
         postgresql_where=where,
+    )
+    where = sa.text("trace_id IS NOT NULL")
+    op.create_index(
+        "tasks_by_trace", "tasks", ["trace_id", "id"], sqlite_where=where, postgresql_where=where
     )
     where = sa.text("state <> 5")
     op.create_index(
@@ -59,7 +64,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "audit_outbox",
-        sa.Column("id", Name, primary_key=True),
+        sa.Column("id", Serial, sa.Identity(), primary_key=True),
         sa.Column("owner", Name, nullable=False),
         sa.Column("batch", sa.LargeBinary, nullable=False),
     )

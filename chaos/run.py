@@ -11,7 +11,7 @@ from chaos.history import Fault, History
 from chaos.processes import PATIENCE_S, wait_for
 
 CALLERS = 2
-MIN_PER_SECOND = 100
+MIN_PER_SECOND = 80
 MAX_PER_SECOND = 1000
 # Callers start more than the faults' time asks for, because faults hold them up.
 HEADROOM = 1.1

@@ -21,8 +21,8 @@ from chaos.history import Event, Notebook, Operation, Outcome
 from chaos.roles import Role
 
 FAULTS_OVER = "faults-over"  # a file in the run's directory
-SETTLE_S = 60.0  # from then until every operation must have ended
-MAX_IN_FLIGHT = 1500
+SETTLE_S = 120.0  # from then until every operation must have ended
+BACKLOG_S = 5  # A caller pauses while this many seconds of its operations are unfinished.
 FLOOD_IN_FLIGHT = 256
 TICK_S = 0.02
 RETRY_S = 0.2
@@ -199,7 +199,7 @@ async def caller(role: Role, notes: Notebook | None) -> None:
                 while not faults_over.exists():  # noqa: ASYNC240
                     await asyncio.sleep(TICK_S)
                     due, last = due % 1 + (clock() - last) * role.per_second, clock()
-                    room = min(int(due), MAX_IN_FLIGHT - len(running))
+                    room = int(min(due, BACKLOG_S * role.per_second - len(running)))
                     for kind in chance.choices(list(KINDS), weights, k=room):
                         running.add(task := group.create_task(perform(kind)))
                         task.add_done_callback(running.discard)

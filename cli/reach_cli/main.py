@@ -20,6 +20,8 @@ from reach_cli.terminal import Styled, note
 COMMANDS = {
     "demo": ("demo:demo", "Watch the whole story on a throw-away mesh."),
     "dev": ("dev:dev", "Run a mesh on this machine."),
+    "init": ("init:init", "Write a working agent, a caller and a test."),
+    "run": ("run:run", "Serve the agent in a Python file."),
     "serve": ("serve:serve", "Run one service, configured by REACH_* variables."),
     "host": ("host:host", "Serve a folder of skills."),
     "call": ("call:call", "Call a skill and follow its progress."),

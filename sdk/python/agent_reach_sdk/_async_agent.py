@@ -34,6 +34,20 @@ class Connected(Profile):
     _stop: asyncio.Event | None = None
     _ready = True
 
+    @property
+    def connected(self) -> bool:
+        return self._calls is not None
+
+    @property
+    def registered(self) -> bool:
+        serving = self._serving
+        return serving is not None and serving.registered
+
+    @property
+    def closed(self) -> bool:
+        """From the start of close() until the next connect()."""
+        return self._closing is not None
+
     def _connected(self) -> tuple[Calls, Serving]:
         if self._calls is None or self._serving is None:
             message = f"{self.agent_id!r} is not connected; call connect() first"

@@ -101,6 +101,11 @@ class Profile:
         for name, (method, declared) in offerings(skill).items():
             self.skill(name, **declared | fields)(method)
 
+    @property
+    def skills(self) -> tuple[str, ...]:
+        """The names of what it offers."""
+        return tuple(self._capabilities)
+
     def _describe(self, *, ready: bool) -> common_pb2.Agent:
         agent = common_pb2.Agent(
             skills=[capability.to_proto() for capability in self._capabilities.values()],

@@ -102,8 +102,8 @@ def skill_of(tool: Row) -> common_pb2.Skill:
         schema = ""
     return common_pb2.Skill(
         name=tool["name"],
-        description=tool.get("description"),
-        category=tool.get("category"),
+        description=tool.get("description", ""),
+        category=tool.get("category", ""),
         input_schema_json=schema,
     )
 

@@ -34,6 +34,7 @@ NESTED = {"properties": {"legs": {"items": {"properties": {"to": {"description":
     ("fields", "query"),
     [
         ({"name": "getHTTPStatus"}, "http status"),
+        ({"name": "help"}, "Help!"),
         ({"name": "GitHub.merge"}, "github"),
         ({"description": "Translates documents"}, "TRANSLATING a document"),
         ({"description": "Reads a PDF"}, "ＰＤＦ"),

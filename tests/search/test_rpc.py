@@ -1,6 +1,7 @@
 """Search and DescribeSkill on the shared mesh, which has no model."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -67,6 +68,28 @@ def test_hidden_skills_change_nothing_in_an_answer(stage):
         publish(stage, name("hidden"), "The secret wombat merger " * 9, allowed_callers=[])
 
     assert stage.caller.Search(query="ocelot wombat merger") == before
+
+
+def test_a_local_tool_is_found_by_its_agent_alone_under_the_name_it_calls(stage):
+    owner = name("owner")
+    local = {"name": f"{owner}:{stage.skill}", "local_to": owner, "description": "Oils gondolas"}
+    stage.register(description="Rents gondolas", allowed_callers={"callers": [owner]})
+    agent = stage.register(owner, skills=[local])
+
+    results = agent.Search(query="gondola").skills
+    assert [(each.name, each.description) for each in results] == [(stage.skill, "Oils gondolas")]
+    assert found(stage.caller, "gondola") == []
+
+
+def test_many_new_callers_at_once_are_all_answered(stage):
+    prefix = name("crowd")
+    skills = [{"name": name("filler"), "description": "Herds yaks"} for _ in range(200)]
+    skills[0]["allowed_callers"] = {"callers": [f"{prefix}*"]}
+    stage.register(skills=skills)
+    callers = [stage.client(f"{prefix}{number}") for number in range(20)]
+    with ThreadPoolExecutor(len(callers)) as pool:
+        answers = list(pool.map(lambda caller: found(caller, "yak"), callers))
+    assert answers == [[skills[0]["name"]]] * len(callers)
 
 
 def test_a_private_providers_text_is_not_matched(stage):

@@ -26,7 +26,7 @@ async def search(
     if acting_as is not None:
         check_name("id after --as", acting_as)
     request = router_pb2.SearchRequest(
-        query=" ".join(text), top_k=top_k, source=acting_as, with_input_schemas=as_json
+        query=" ".join(text), top_k=top_k, source=acting_as or "", with_input_schemas=as_json
     )
     async with connect() as mesh:
         answer = await mesh.ask(mesh.router.Search, request)

@@ -6,6 +6,7 @@ from typing import NoReturn
 import msgspec
 
 from agentreach.v1 import router_pb2
+from agentreach.v1.router_pb2 import SEARCH_MODE_HYBRID, SEARCH_MODE_LEXICAL
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import DEFAULT_TOP_K, MAX_QUERY_CHARS, MAX_TOP_K
 from agentreach.wire.tasks import first_to_end
@@ -17,11 +18,12 @@ from reach_router.planner import Planner
 from reach_router.preview import acting_as
 from reach_router.search.child import Child, restarting
 from reach_router.search.messages import Setup
-from reach_router.search.slots import Sights, Slots
+from reach_router.search.slots import Sight, Sights, Slots
 from reach_server import logs
 
 MAX_BACKLOG = 256
 SKILLS_PER_TURN = 64  # about a millisecond of the event loop
+SURVEYS_AT_ONCE = 2  # of the whole catalogue, for callers whose rights are not remembered
 RESTART_AFTER_S = 0.5
 CRASHES_BEFORE_LEXICAL = 3
 # Lets the rest of a local mesh start before the model takes a core.
@@ -36,6 +38,23 @@ class _Session:
         self.slots = Slots(catalogue)
         self.sights = Sights(catalogue)
         self.changed = asyncio.Event()
+        self._catalogue = catalogue
+        self._surveys = asyncio.Semaphore(SURVEYS_AT_ONCE)
+
+    async def visible_slots(self, caller: Caller, operator: Caller | None) -> bytes:
+        """True until the next `await`."""
+        if (sight := self._advanced(caller, operator)).stale:
+            async with self._surveys:
+                while sight.stale:
+                    await asyncio.sleep(0)
+                    sight = self._advanced(caller, operator)
+        return sight.packed
+
+    def _advanced(self, caller: Caller, operator: Caller | None) -> Sight:
+        if (sight := self.sights.of(caller, operator)).stale:
+            sight.check_some(self._catalogue, self.slots, SKILLS_PER_TURN)
+            self.child.update(self.slots.take_updates())
+        return sight
 
     async def feed(self) -> NoReturn:
         while True:
@@ -74,17 +93,13 @@ class Search:
         session = self._session
         if session is None:
             raise restarting()
-        while (sight := session.sights.of(subject, operator)).stale:
-            sight.check_some(self._catalogue, session.slots, SKILLS_PER_TURN)
-            session.child.update(session.slots.take_updates())
-            if sight.stale:
-                await asyncio.sleep(0)
+        slots = await session.visible_slots(subject, operator)
         if session.child.backlog >= MAX_BACKLOG:
             raise ReachError("OVERLOADED", "too many searches are waiting", retryable=True)
         top_k = request.top_k or DEFAULT_TOP_K
-        answer = await session.child.ask(request.query, top_k, sight.packed)
+        answer = await session.child.ask(request.query, top_k, slots)
         response = router_pb2.SearchResponse(
-            mode="SEARCH_MODE_HYBRID" if answer.by_meaning else "SEARCH_MODE_LEXICAL",
+            mode=SEARCH_MODE_HYBRID if answer.by_meaning else SEARCH_MODE_LEXICAL,
             notice=answer.notice,
             indexing=answer.indexing,
         )

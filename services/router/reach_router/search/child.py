@@ -62,9 +62,9 @@ class Child:
         if self._input.is_closing():
             raise restarting()
         number = next(self._numbers)
-        answer = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = asyncio.get_running_loop().create_future()
         self._send(Query(number, text, top_k, slots))
-        return await answer
+        return await self._waiting[number]
 
     @property
     def backlog(self) -> int:

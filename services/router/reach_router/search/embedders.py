@@ -52,7 +52,7 @@ class LocalModel:
     prefers_gist = True
 
     def __init__(self, model: str) -> None:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
         from tokenizers import Tokenizer, Truncation
 
         weights = _find(model, MODEL_FILES)
@@ -68,7 +68,7 @@ class LocalModel:
 
     def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors:
         # One by one: a quantized model's vectors depend on what else is in the batch.
-        return _unit(np.array([self._embed(text) for text in texts]))
+        return unit(np.array([self._embed(text) for text in texts]))
 
     def _embed(self, text: str) -> Vectors:
         ids = np.array([self._tokenizer.encode(text).ids], np.int64)
@@ -82,7 +82,7 @@ class LocalModel:
 
 
 class Endpoint:
-    batch_size = 32
+    batch_size = 16
     prefers_gist = False
 
     def __init__(self, url: str, model: str, api_key: str) -> None:
@@ -98,7 +98,7 @@ class Endpoint:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         with urllib.request.urlopen(request, timeout=timeout_s) as response:
             by_index = {each["index"]: each["embedding"] for each in json.load(response)["data"]}
-        return _unit(np.array([by_index[index] for index in range(len(texts))], np.float32))
+        return unit(np.array([by_index[index] for index in range(len(texts))], np.float32))
 
 
 class Traits(NamedTuple):
@@ -118,7 +118,7 @@ def probe(embedder: Embedder, timeout_s: float) -> Traits:
     return Traits(pairs.shape[1], min(baseline, 0.95), linked >= len(_PARAPHRASES) * 3 // 4)
 
 
-def _unit(vectors: Vectors) -> Vectors:
+def unit(vectors: Vectors) -> Vectors:
     if vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all():
         raise ValueError("the model did not return a vector of numbers for each text")
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)

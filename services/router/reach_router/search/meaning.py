@@ -6,16 +6,17 @@ import numpy as np
 
 from reach_router.search import text
 from reach_router.search.cache import VectorCache
-from reach_router.search.embedders import Embedder, Endpoint, LocalModel, Vectors, probe
+from reach_router.search.embedders import Embedder, Endpoint, LocalModel, Vectors, probe, unit
 from reach_router.search.messages import Setup
 
+TITLE_WEIGHT = 0.5
 QUERY_TIMEOUT_S = 3.0
 BATCH_TIMEOUT_S = 60.0
 
 
 class Meaning:
     def __init__(self, setup: Setup) -> None:
-        """May download the model. `of_passages` belongs to the thread that calls this."""
+        """May download the model. `of_documents` belongs to the thread that calls this."""
         self._embedder: Embedder = (
             Endpoint(setup.url, setup.model, setup.api_key)
             if setup.url
@@ -43,16 +44,21 @@ class Meaning:
             return vectors
         # The sum of its parts stands for the whole, which would take as long again to embed.
         whole = np.array([len(text.gist(part)) for part in parts], np.float32) @ vectors
-        return np.vstack([whole / (np.linalg.norm(whole) or 1), vectors])
+        return np.vstack([unit(whole[np.newaxis]), vectors])
 
-    def of_passages(self, passages: Sequence[str]) -> list[Vectors]:
+    def of_documents(self, documents: Sequence[text.Document]) -> Vectors:
+        """A name is embedded apart: at the head of a passage, a brand name would colour it all."""
+        vectors = self._cached([part for each in documents for part in (each.title, each.passage)])
+        return unit(TITLE_WEIGHT * vectors[0::2] + vectors[1::2])
+
+    def _cached(self, passages: Sequence[str]) -> Vectors:
         texts = [self._readable(passage) for passage in passages]
         known = self._cache.get(texts)
         if missing := [each for each in dict.fromkeys(texts) if each not in known]:
             new = dict(zip(missing, self._embed(missing, BATCH_TIMEOUT_S), strict=True))
             self._cache.put(new)
             known |= new
-        return [known[each] for each in texts]
+        return np.array([known[each] for each in texts])
 
     def _readable(self, passage: str) -> str:
         return passage if self.traits.multilingual else text.latin_part(passage).strip() or passage

@@ -113,7 +113,8 @@ class Sights:
 
     def of(self, caller: Caller, operator: Caller | None) -> Sight:
         key = (caller.subject, caller.kind, caller.roles, operator and operator.owned)
-        sight = self._recent[key] = self._recent.pop(key, None) or Sight(caller, operator)
+        sight = self._recent.pop(key) if key in self._recent else Sight(caller, operator)
+        self._recent[key] = sight
         if len(self._recent) > REMEMBERED_CALLERS:
             del self._recent[next(iter(self._recent))]
         return sight

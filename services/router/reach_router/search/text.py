@@ -49,7 +49,8 @@ class Document:
     name: str
     # How often each term occurs, weighted by its field.
     terms: dict[str, float]
-    # What is embedded.
+    # What is embedded: the name in words, and the rest.
+    title: str
     passage: str
 
 
@@ -68,8 +69,10 @@ def document(skill: common_pb2.Skill) -> Document:
         for term, times in Counter(terms(text[:MAX_FIELD_CHARS])).items():
             counts[term] = counts.get(term, 0) + weight * times
     parameters = ", ".join(map(_spaced, _mapping(schema, "properties")))
-    parts = (_spaced(skill.name), skill.description, skill.usage_hint, tags, parameters)
-    return Document(skill.name, counts, ". ".join(filter(None, parts))[:MAX_PASSAGE_CHARS])
+    parts = (skill.description, skill.usage_hint, tags, parameters)
+    title = _spaced(skill.name) or skill.name
+    passage = ". ".join(filter(str.strip, parts))[:MAX_PASSAGE_CHARS]
+    return Document(skill.name, counts, title, passage or title)
 
 
 def terms(text: str) -> list[str]:
@@ -77,15 +80,19 @@ def terms(text: str) -> list[str]:
 
     Not for two threads at once: the stemmer is shared.
     """
-    found: list[str] = []
+    pieces: list[str] = []
+    words: list[str] = []
     for run, word in _RUNS.findall(unicodedata.normalize("NFKC", text)):
         if run:
-            found += [*run, *map("".join, pairwise(run))]
+            pieces += [*run, *map("".join, pairwise(run))]
         elif len(parts := _HUMPS.split(word)) > 1:  # GitHub is also written github.
-            found += _stems([word, *parts])
+            words += [word, *parts]
         else:
-            found += _stems(parts)
-    return found
+            words.append(word)
+    words = [word.casefold() for word in words]
+    # A skill may well be named `help`.
+    telling = [word for word in words if word not in _STOP_WORDS] or words
+    return [*pieces, *_stemmer.stemWords(telling)]
 
 
 def intents(query: str) -> list[str]:
@@ -128,11 +135,6 @@ def _is_value(word: str) -> bool:
     """A number or an identifier, but not S3 or MP3."""
     digits = sum(map(str.isdigit, word))
     return digits > 1 or digits == len(word)
-
-
-def _stems(words: list[str]) -> list[str]:
-    lowered = (word.casefold() for word in words)
-    return list(_stemmer.stemWords([word for word in lowered if word not in _STOP_WORDS]))
 
 
 def _spaced(name: str) -> str:

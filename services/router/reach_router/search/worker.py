@@ -114,7 +114,7 @@ class Worker:
             batch = {slot: index.documents[slot] for slot in islice(index.unembedded, limit)}
             for slot in batch:  # To the back, so that a failure holds up no others.
                 index.unembedded[slot] = index.unembedded.pop(slot)
-        vectors = meaning.of_passages([document.passage for document in batch.values()])
+        vectors = meaning.of_documents(list(batch.values()))
         with self._lock:
             for (slot, document), vector in zip(batch.items(), vectors, strict=True):
                 index.put_vector(slot, document, vector)

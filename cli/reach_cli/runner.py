@@ -74,8 +74,8 @@ def main(path: Path, ready_fd: int, lifeline_fd: int) -> int:
         note(Styled("error:", "red"), str(error))
         return 1
     except Exception as error:
-        assert error.__traceback__ is not None
-        traceback.print_exception(type(error), error, error.__traceback__.tb_next)
+        users_frames = error.__traceback__ and error.__traceback__.tb_next
+        traceback.print_exception(type(error), error, users_frames)
         return 1
     return 0
 

@@ -41,7 +41,7 @@ class Connected(Profile):
     @property
     def registered(self) -> bool:
         serving = self._serving
-        return serving is not None and serving.registered
+        return serving is not None and serving.callable
 
     @property
     def closed(self) -> bool:

@@ -30,6 +30,11 @@ class Lease:
     def held(self) -> bool:
         return self._agent is not None
 
+    @property
+    def granted(self) -> bool:
+        """Held, and not merely asked for."""
+        return self._renewing is not None
+
     async def register(self, agent: common_pb2.Agent) -> None:
         """Registers, or changes the registration. A refusal leaves the earlier one in place."""
         earlier = self._agent

@@ -36,6 +36,10 @@ class Serving:
     def registered(self) -> bool:
         return self._lease.held
 
+    @property
+    def callable(self) -> bool:
+        return self._lease.granted
+
     async def register(self, agent: common_pb2.Agent) -> None:
         if self._handlers and self._attachments is None:
             heartbeat_s = agent.heartbeat_interval_ms / 1000

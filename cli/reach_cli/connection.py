@@ -10,6 +10,7 @@ from agentreach.v1 import registry_pb2
 from agentreach.v1.audit_pb2_grpc import AuditServiceStub
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
+from agentreach.v1.replica_pb2_grpc import ReplicaServiceStub
 from agentreach.v1.router_pb2_grpc import RouterServiceStub
 from agentreach.wire.channels import Metadata, bearer, open_channel
 from agentreach.wire.credentials import Target, find_target
@@ -35,6 +36,7 @@ class Mesh:
         self.registry = RegistryServiceStub(channel)
         self.router = RouterServiceStub(channel)
         self.executor = ExecutorServiceStub(channel)
+        self.replica = ReplicaServiceStub(channel)
         self.audit = AuditServiceStub(channel)
 
     @property

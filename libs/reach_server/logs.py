@@ -2,7 +2,11 @@
 
 import json
 import logging
+import time
+from dataclasses import dataclass
 from datetime import UTC, datetime
+
+MAX_FREQUENT_PER_SECOND = 20
 
 
 class _JsonFormatter(logging.Formatter):
@@ -43,6 +47,28 @@ def info(event: str, **fields: object) -> None:
 
 def warning(event: str, **fields: object) -> None:
     _logger.warning(event, extra={"fields": fields})
+
+
+@dataclass(slots=True)
+class _Allowance:
+    second: int = 0
+    logged: int = 0
+    skipped: int = 0
+
+
+_allowances: dict[str, _Allowance] = {}
+
+
+def frequent_warning(event: str, **fields: object) -> None:
+    """For what traffic can cause at any rate. The next line counts those left out as `skipped`."""
+    allowance = _allowances.setdefault(event, _Allowance())
+    if (second := int(time.monotonic())) != allowance.second:
+        allowance.second, allowance.logged = second, 0
+    if allowance.logged >= MAX_FREQUENT_PER_SECOND:
+        allowance.skipped += 1
+        return
+    warning(event, **fields, **({"skipped": allowance.skipped} if allowance.skipped else {}))
+    allowance.logged, allowance.skipped = allowance.logged + 1, 0
 
 
 def exception(event: str, **fields: object) -> None:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable
 from wsgiref.simple_server import WSGIRequestHandler
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import disable_created_metrics, make_wsgi_app
+from prometheus_client import Gauge, disable_created_metrics, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from reach_server.settings import ServiceSettings
+
+# Not "service": Kubernetes monitors give every series a label of that name.
+_READY = Gauge("reach_ready", "1 while the replica is fit for traffic.", ["component"])
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -25,9 +28,10 @@ class _Server(ThreadingWSGIServer):
         """A client that hangs up or fails the handshake is no event for the log."""
 
 
-def serve_probes(settings: ServiceSettings, problem: Callable[[], str | None]) -> int:
+def serve_probes(service: str, settings: ServiceSettings, problem: Callable[[], str | None]) -> int:
     """Serves from a thread until the process ends. Returns the port."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    _READY.labels(service).set_function(lambda: problem() is None)
     metrics = make_wsgi_app()
 
     def app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from agentreach.v1 import registry_pb2
+from agentreach.v1 import registry_pb2, replica_pb2
 from agentreach.wire.channels import SERVER_OPTIONS
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id
@@ -19,6 +19,7 @@ from agentreach.wire.tasks import first_to_end
 from reach_server import logs
 from reach_server.auth import Authenticator
 from reach_server.certificates import server_name
+from reach_server.health import ReplicaApi
 from reach_server.probes import serve_probes
 from reach_server.rpc import Endpoints
 from reach_server.settings import ServiceSettings, join_address
@@ -58,7 +59,7 @@ class Server:
         self._services: list[str] = []
         port = self._bind(settings)
         with binding(settings.host, settings.metrics_port, "REACH_METRICS_PORT"):
-            metrics_port = serve_probes(settings, self._problem)
+            metrics_port = serve_probes(service, settings, self._problem)
         host = settings.advertise_host or settings.host
         self.replica = registry_pb2.Replica(
             service=service,
@@ -68,6 +69,8 @@ class Server:
             server_name=server_name(settings.cert_file, host),
         )
         self._listening = join_address(settings.host, port)
+        self.replica_api = ReplicaApi(self.replica.replica_id, self._problem)
+        self.add(replica_pb2.DESCRIPTOR.services_by_name["ReplicaService"], self.replica_api)
 
     def add(self, service: ServiceDescriptor, methods: object) -> None:
         """See `reach_server.rpc` for the shape of `methods`."""

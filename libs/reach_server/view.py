@@ -13,7 +13,7 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import keep_running
 from agentreach.wire.status import reach_errors
 from reach_model.identity import Caller
-from reach_server import logs
+from reach_server import health, logs
 from reach_server.auth import Authenticator
 from reach_server.peers import Peers
 from reach_server.settings import ServiceSettings
@@ -62,6 +62,7 @@ class RegistryView:
         self._announced = False
         self._failure = "no answer yet"
         self._stale_since: float | None = time.monotonic()
+        health.watch("registry", self._staleness)
 
     @property
     def metadata(self) -> Metadata:
@@ -79,6 +80,10 @@ class RegistryView:
         if self._loaded and self._announced:
             return None
         return f"waiting for the registry at {self._settings.address}: {self._failure}"
+
+    def _staleness(self) -> str | None:
+        stale_ms = self.stale_for_ms
+        return f"its view of the registry is {stale_ms / 1000:.0f} s old" if stale_ms else None
 
     async def follow(self) -> NoReturn:
         await keep_running(self._watch, self._lost)

@@ -98,6 +98,7 @@ RULES = {
     ),
     "WatchTask": (VIEWERS, lambda w: {"task_id": task(w)}),
     "ReadEvents": (VIEWERS, lambda w: {"task_id": task(w)}),
+    "GetTrace": (VIEWERS, lambda w: {"id": task(w)}),
     "ListApprovals": (
         VIEWERS | {"approver"},
         lambda w: {},
@@ -119,6 +120,7 @@ RULES = {
     ),
     "Export": ({"auditor", "admin"}, lambda w: {}),
     "Verify": ({"auditor", "admin"}, lambda w: {}),
+    "CheckReplica": ({"auditor", "admin"}, lambda w: {}),
 }
 
 
@@ -201,6 +203,7 @@ def test_every_rpc_has_a_rule():
 def test_only_the_right_callers_get_an_answer(world, rpc):
     allowed, request, *reveals = RULES[rpc]
     service = METHODS[rpc].containing_service.name.removesuffix("Service").lower()
+    service = "executor" if service == "replica" else service  # Every service has that one.
     with grpc.insecure_channel(world.mesh[service].address, CLIENT_OPTIONS) as channel:
         for who in STRANGERS:
             for way in (channel, world.admin.channel):  # Directly, and through the relay.

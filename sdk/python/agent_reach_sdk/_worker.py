@@ -1,11 +1,13 @@
 """Runs what the executors dispatch, at most once, and holds each attempt until it is settled."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
+from agent_reach_sdk import _tracing
 from agent_reach_sdk._attempt import AttachStream, Attempt, Key, Outcome
 from agent_reach_sdk._blocking import Threads
 from agent_reach_sdk._calls import Calls
@@ -141,6 +143,8 @@ class Worker:
             ctx = None
             if handler.takes_context:
                 ctx = AsyncTaskContext(attempt, self._calls, self._slots)
+            if _tracing.API in sys.modules:
+                _tracing.enter(attempt.dispatch.traceparent)
             outcome = attempt.succeeded(await handler.call(ctx, attempt.dispatch.payload_json))
         except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
             outcome = attempt.failed(error)
@@ -151,6 +155,8 @@ class Worker:
         try:
             attempt.check_live()
             ctx = TaskContext(attempt, self._calls, self._slots) if handler.takes_context else None
+            if _tracing.API in sys.modules:
+                _tracing.enter(attempt.dispatch.traceparent)
             outcome = attempt.succeeded(handler.call(ctx, attempt.dispatch.payload_json))
         except BaseException as error:
             outcome = attempt.failed(error)

@@ -17,7 +17,7 @@ from reach_audit.api import AuditApi
 from reach_audit.seals import Seals
 from reach_audit.store import ChainStore
 from reach_audit.trail import Trail
-from reach_server import logs
+from reach_server import health, logs
 from reach_server.process import run_service
 from reach_server.server import Server
 from reach_server.settings import ServiceSettings
@@ -66,16 +66,17 @@ async def serve(settings: AuditSettings) -> None:
 
 
 async def _repeat(name: str, interval_s: float, job: Callable[[], Awaitable[object]]) -> NoReturn:
-    failing = False
+    failing = ""
+    health.watch(name, lambda: failing)
     while True:
         await asyncio.sleep(interval_s)
         try:
             await job()
-            failing = False
+            failing = ""
         except ReachError as error:
             if not failing:
                 logs.warning(f"{name}_failed", reason=error.reason, message=error.message)
-            failing = True
+            failing = f"{name} fails: {error.message}"
 
 
 if __name__ == "__main__":

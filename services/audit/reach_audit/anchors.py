@@ -9,7 +9,7 @@ from agentreach.wire.ids import now_ms
 from agentreach.wire.status import reach_errors
 from reach_audit.store import PAGE_ROWS, ChainStore
 from reach_model.audit_chain import BrokenChain, Link, check_signature, signed_part
-from reach_server import logs
+from reach_server import health, logs
 from reach_server.tokens import SigningKey
 from reach_server.view import RegistryView
 
@@ -49,6 +49,7 @@ class Anchors:
         self._store = store
         self._shelf = shelf
         self._problem = ""
+        health.watch("chain", lambda: self._problem and f"the chain is broken: {self._problem}")
         self.key = key
 
     async def advance(self) -> Anchor:

@@ -9,7 +9,6 @@ from typing import Protocol
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MIB
-from reach_executor import metrics
 from reach_executor.core import inputs, notices
 from reach_executor.core.fleet import Fleet
 from reach_executor.core.task import PENDING, SUCCEEDED, Attempt, Task
@@ -18,6 +17,7 @@ from reach_executor.holdings import Quota, Slots
 from reach_executor.journal import Journal
 from reach_executor.live import Live
 from reach_executor.store.writer import Commit, Write
+from reach_executor.telemetry import Telemetry
 
 # Tasks that just ended stay in memory for the watcher or poller that is about to ask.
 ENDED_BYTES = 8 * MIB
@@ -42,7 +42,8 @@ class Engine:
     attached: Transport
     endpoints: Transport
 
-    def __init__(self, journal: Journal, fleet: Fleet, quota: Quota) -> None:
+    def __init__(self, journal: Journal, fleet: Fleet, quota: Quota, telemetry: Telemetry) -> None:
+        self.telemetry = telemetry
         self._journal = journal
         self._fleet = fleet
         self._quota = quota
@@ -120,11 +121,11 @@ class Engine:
                 self._notify(notices.of_failure(task, new_id(), change.now_us))
             return
         self._arm(live)
+        if task.past is not before.past:
+            self.telemetry.moved_on(task)
         if task.waits is not before.waits:
             self._follow_waits(live, before, change.now_us)
         if task.phase == PENDING and is_placeable(task) and not is_placeable(before):
-            if change.records and before.running_attempt:
-                metrics.FAILOVERS.labels(change.records[0].outcome).inc()
             self.scheduler.place(live)
 
     def _follow_waits(self, live: Live, before: Task, now_us: int) -> None:
@@ -241,7 +242,7 @@ class Engine:
         task = live.task
         del self.live[task.id]
         live.answer(task)
-        metrics.task_ended(task)
+        self.telemetry.ended(task)
         self._ended[task.id] = live
         self._ended_bytes += live.memory_bytes
         while self._ended_bytes > ENDED_BYTES:

@@ -6,6 +6,8 @@ from functools import partial
 from math import inf
 from typing import NoReturn
 
+from prometheus_client import REGISTRY
+
 from agentreach.v1 import executor_pb2, registry_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
@@ -29,10 +31,12 @@ from reach_executor.presence import Presence
 from reach_executor.scheduler import Scheduler
 from reach_executor.settings import ExecutorSettings
 from reach_executor.store import owners, schema, upkeep
+from reach_executor.telemetry import Telemetry
 from reach_executor.transports.addresses import Addresses
 from reach_executor.transports.attached import Attached
 from reach_executor.transports.endpoints import Endpoints
 from reach_model.endpoints import AllowList
+from reach_server import health
 from reach_server.server import Server
 from reach_server.sql import Database
 from reach_server.view import RegistryView
@@ -60,7 +64,8 @@ class Executor:
         self._journal = journal = Journal(database, me.id)
         self._outbox = outbox = Outbox(database, view, me.id, settings.max_outbox_bytes)
         quota = Quota(settings)
-        self._engine = engine = Engine(journal, fleet, quota)
+        telemetry = Telemetry(me.id)
+        self._engine = engine = Engine(journal, fleet, quota, telemetry)
         self._scheduler = scheduler = Scheduler(
             engine, fleet, plans, view.authenticator, settings.offline_grace_ms
         )
@@ -69,7 +74,7 @@ class Executor:
         addresses = Addresses(allowed, view.peers, settings.address)
         self._endpoints = Endpoints(engine, fleet, journal, addresses, settings.tls)
         self._presence = Presence(engine, attached)
-        self._gate = gate = Gate(plans, quota, journal, outbox, settings.max_stale_ms)
+        self._gate = gate = Gate(plans, quota, journal, outbox, settings.max_stale_ms, telemetry)
         self._ownership = Ownership(
             me, database, engine, attached, outbox, settings.owner_timeout_ms
         )
@@ -87,10 +92,15 @@ class Executor:
         replica.dispatch_key.CopyFrom(self._endpoints.key.public)
         self._server.add(
             executor_pb2.DESCRIPTOR.services_by_name["ExecutorService"],
-            ExecutorService(self._submitting, Reading(lookup), steering, attached, journal),
+            ExecutorService(
+                self._submitting, Reading(lookup), steering, attached, journal, database
+            ),
         )
-        metrics.OPEN_TASKS.set_function(lambda: len(engine.live))
-        metrics.QUEUED_TASKS.set_function(lambda: scheduler.queued)
+        health.watch("database", lambda: (problem := journal.problem) and problem.message)
+        health.watch("rules", plans.problem)
+        health.watch("audit", outbox.problem)
+        REGISTRY.register(metrics.Tasks(engine.live))
+        metrics.AUDIT_LAG.set_function(lambda: outbox.lag_s)
         metrics.OUTBOX_BYTES.set_function(lambda: outbox.backlog_bytes)
 
     async def run(self) -> None:
@@ -117,7 +127,7 @@ class Executor:
         except asyncio.CancelledError:
             await self._hand_over()
             serving.cancel()
-            await asyncio.wait([serving])
+            await asyncio.gather(asyncio.wait([serving]), self._engine.telemetry.flush())
 
     def _problem(self) -> str | None:
         if self._submitting.draining:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
-from reach_executor import metrics
 from reach_executor.core import admission, records
 from reach_executor.core.rates import RateLimits
 from reach_executor.core.task import Failure, Task
@@ -12,17 +11,20 @@ from reach_executor.holdings import RETRY_AFTER_MS, Quota
 from reach_executor.journal import Journal
 from reach_executor.outbox import Outbox
 from reach_executor.plans import Plans
+from reach_executor.telemetry import Telemetry
 from reach_model.decision import Grant, decide
 from reach_model.plan import Plan
-from reach_server import logs
-
-LOGGED_REASONS = ("UNKNOWN_SKILL", "ROUTE_DENIED", "POLICY_DENIED", "NO_PROVIDER", "TOO_MANY_CALLS")
-MAX_LOGGED_PER_SECOND = 20  # the audit trail has them all
 
 
 class Gate:
     def __init__(
-        self, plans: Plans, quota: Quota, journal: Journal, outbox: Outbox, max_stale_ms: int
+        self,
+        plans: Plans,
+        quota: Quota,
+        journal: Journal,
+        outbox: Outbox,
+        max_stale_ms: int,
+        telemetry: Telemetry,
     ) -> None:
         self._plans = plans
         self._quota = quota
@@ -30,7 +32,7 @@ class Gate:
         self._outbox = outbox
         self._max_stale_ms = max_stale_ms
         self.rates = RateLimits()
-        self._log_second = self._logged = 0
+        self._telemetry = telemetry
 
     def authorize(self, task: Task, plan: Plan) -> Sequence[Grant] | ReachError:
         """Also notes on the new task what its name resolved to and which rules decided."""
@@ -61,18 +63,8 @@ class Gate:
             self.rates.take(caller, task.skill, rate, first.rule, first.caller_rate_limit, now_ms())
 
     def record_refusal(self, task: Task, error: ReachError) -> None:
-        metrics.REFUSALS.labels(error.reason).inc()
-        if error.reason in LOGGED_REASONS:
-            self._log_refusal(task, error)
+        self._telemetry.refused(task, failure := Failure.of(error))
         # These two would only make worse what caused them.
         if not (self._journal.problem or self._outbox.full):
-            record = records.refusal(task, Failure.of(error))
+            record = records.refusal(task, failure)
             self._journal.put(record, record.ByteSize())
-
-    def _log_refusal(self, task: Task, error: ReachError) -> None:
-        if (second := now_ms() // 1000) != self._log_second:
-            self._log_second, self._logged = second, 0
-        self._logged += 1
-        if self._logged <= MAX_LOGGED_PER_SECOND:
-            caller = task.request.caller.subject
-            logs.warning("call_refused", caller=caller, skill=task.skill, reason=error.reason)

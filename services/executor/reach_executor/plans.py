@@ -56,6 +56,14 @@ class Plans:
     def stale_for_ms(self) -> float:
         return 0 if self._stale_since is None else (time.monotonic() - self._stale_since) * 1000
 
+    def problem(self) -> str | None:
+        if (since := self._stale_since) is None:
+            return None
+        cause = (
+            "the router's rules have been stale" if self._connected else "no router has answered"
+        )
+        return f"{cause} for {time.monotonic() - since:.0f} s; using the last known rules"
+
     def get(self, caller: Caller, skill: str) -> Subscription:
         key = (caller.subject, caller.kind, caller.roles, skill)
         subscription = self._by_key.get(key)

@@ -1,5 +1,6 @@
 """Tells running attempts when their agent's lease runs out or comes back."""
 
+from reach_executor import metrics
 from reach_executor.core import inputs
 from reach_executor.core.task import WorkerId
 from reach_executor.engine import Engine
@@ -21,6 +22,7 @@ class Presence:
             if entry is None or not entry.HasField("agent"):
                 continue
             worker = (entry.agent.agent_id, entry.agent.instance_id)
+            metrics.follow_sla(worker, change.after and change.after.agent)
             if change.after is None:
                 self.registered.discard(worker)
             else:

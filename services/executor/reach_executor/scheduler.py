@@ -56,10 +56,6 @@ class Scheduler:
         self._has_lanes = asyncio.Event()
         self._pump_due = False
 
-    @property
-    def queued(self) -> int:
-        return sum(len(lane.waiting) for lane in list(self._lanes.values()))
-
     def is_offered(self, skill: str) -> bool:
         plan = self._plans.get(notices.MESH, skill).plan
         return plan is not None and plan.skill == skill

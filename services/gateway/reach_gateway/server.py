@@ -40,7 +40,7 @@ async def serve(settings: GatewaySettings) -> None:
     with binding(settings.host, settings.port, "REACH_PORT"):
         listener = socket.create_server((settings.host, settings.port), family=family)
     with binding(settings.host, settings.metrics_port, "REACH_METRICS_PORT"):
-        metrics_port = serve_probes(settings, problem)
+        metrics_port = serve_probes("gateway", settings, problem)
     port = listener.getsockname()[1]
     host = settings.advertise_host or settings.host
     replica = registry_pb2.Replica(

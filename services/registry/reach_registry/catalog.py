@@ -115,6 +115,8 @@ class Catalog:
         else:
             self._publish(TOPIC_AGENTS, key, agent=agent)
             ids = Agent(agent_id=agent.agent_id, instance_id=agent.instance_id)
+            if "sla_ms" in agent.metadata:
+                ids.metadata["sla_ms"] = agent.metadata["sla_ms"]
             self._publish(TOPIC_PRESENCE, key, agent=ids)
         self._note_lapse(key)
 

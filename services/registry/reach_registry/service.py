@@ -28,7 +28,7 @@ from reach_registry.settings import RegistrySettings
 from reach_registry.store import Changes, Store
 from reach_registry.store.embedded import EmbeddedStore
 from reach_registry.sweeper import keep_sweeping
-from reach_server import logs
+from reach_server import health, logs
 from reach_server.auth import Authenticator
 from reach_server.peers import Peers
 from reach_server.server import Server
@@ -39,7 +39,6 @@ KEY_CHECK_S = 0.5
 
 AGENTS_ONLINE = Gauge("reach_agents_online", "Agent processes that are registered.")
 OUTBOX = Gauge("reach_registry_outbox_batches", "Batches of audit records that wait to be shipped.")
-STALE = Gauge("reach_registry_stale", "1 while this replica has lost its store.")
 
 
 def open_store(settings: RegistrySettings) -> Store:
@@ -89,7 +88,8 @@ class Registry:
             self._server.add_handler(descriptor, self._relay.handler(service, descriptor))
         AGENTS_ONLINE.set_function(lambda: len(catalog.agents))
         OUTBOX.set_function(lambda: len(catalog.outbox))
-        STALE.set_function(lambda: mirror.stale)
+        health.watch("etcd", lambda: mirror.failure if mirror.stale else None)
+        self._server.replica_api.peers = self._peers
 
     async def serve(self) -> None:
         own_key = keys.REPLICAS + self._server.replica.replica_id

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from agentreach.v1 import executor_pb2 as agentreach_dot_v1_dot_executor__pb2
+from agentreach.v1 import trace_pb2 as agentreach_dot_v1_dot_trace__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -67,6 +68,11 @@ class ExecutorServiceStub:
                 '/agentreach.v1.ExecutorService/ReadEvents',
                 request_serializer=agentreach_dot_v1_dot_executor__pb2.ReadEventsRequest.SerializeToString,
                 response_deserializer=agentreach_dot_v1_dot_executor__pb2.ReadEventsResponse.FromString,
+                _registered_method=True)
+        self.GetTrace = channel.unary_unary(
+                '/agentreach.v1.ExecutorService/GetTrace',
+                request_serializer=agentreach_dot_v1_dot_trace__pb2.GetTraceRequest.SerializeToString,
+                response_deserializer=agentreach_dot_v1_dot_trace__pb2.GetTraceResponse.FromString,
                 _registered_method=True)
         self.ListApprovals = channel.unary_unary(
                 '/agentreach.v1.ExecutorService/ListApprovals',
@@ -147,6 +153,14 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTrace(self, request, context):
+        """Gives the spans of the tasks in a trace that the caller may see, finished
+        or not. Fails with NOT_FOUND if there are none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListApprovals(self, request, context):
         """Lists the approvals that the caller could give or is waiting for.
         """
@@ -222,6 +236,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.ReadEvents,
                     request_deserializer=agentreach_dot_v1_dot_executor__pb2.ReadEventsRequest.FromString,
                     response_serializer=agentreach_dot_v1_dot_executor__pb2.ReadEventsResponse.SerializeToString,
+            ),
+            'GetTrace': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTrace,
+                    request_deserializer=agentreach_dot_v1_dot_trace__pb2.GetTraceRequest.FromString,
+                    response_serializer=agentreach_dot_v1_dot_trace__pb2.GetTraceResponse.SerializeToString,
             ),
             'ListApprovals': grpc.unary_unary_rpc_method_handler(
                     servicer.ListApprovals,
@@ -415,6 +434,33 @@ class ExecutorService:
             '/agentreach.v1.ExecutorService/ReadEvents',
             agentreach_dot_v1_dot_executor__pb2.ReadEventsRequest.SerializeToString,
             agentreach_dot_v1_dot_executor__pb2.ReadEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTrace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agentreach.v1.ExecutorService/GetTrace',
+            agentreach_dot_v1_dot_trace__pb2.GetTraceRequest.SerializeToString,
+            agentreach_dot_v1_dot_trace__pb2.GetTraceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from agentreach.v1 import executor_pb2 as _executor_pb2
+from agentreach.v1 import trace_pb2 as _trace_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
 import abc as _abc_1
@@ -55,6 +56,10 @@ class ExecutorServiceStub:
     """
     ReadEvents: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ReadEventsRequest, _executor_pb2.ReadEventsResponse]
     """One page of WatchTask."""
+    GetTrace: _grpc.UnaryUnaryMultiCallable[_trace_pb2.GetTraceRequest, _trace_pb2.GetTraceResponse]
+    """Gives the spans of the tasks in a trace that the caller may see, finished
+    or not. Fails with NOT_FOUND if there are none.
+    """
     ListApprovals: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ListApprovalsRequest, _executor_pb2.ListApprovalsResponse]
     """Lists the approvals that the caller could give or is waiting for."""
     Decide: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DecideRequest, _executor_pb2.DecideResponse]
@@ -105,6 +110,10 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """
     ReadEvents: _aio.UnaryUnaryMultiCallable[_executor_pb2.ReadEventsRequest, _executor_pb2.ReadEventsResponse]  # type: ignore[assignment]
     """One page of WatchTask."""
+    GetTrace: _aio.UnaryUnaryMultiCallable[_trace_pb2.GetTraceRequest, _trace_pb2.GetTraceResponse]  # type: ignore[assignment]
+    """Gives the spans of the tasks in a trace that the caller may see, finished
+    or not. Fails with NOT_FOUND if there are none.
+    """
     ListApprovals: _aio.UnaryUnaryMultiCallable[_executor_pb2.ListApprovalsRequest, _executor_pb2.ListApprovalsResponse]  # type: ignore[assignment]
     """Lists the approvals that the caller could give or is waiting for."""
     Decide: _aio.UnaryUnaryMultiCallable[_executor_pb2.DecideRequest, _executor_pb2.DecideResponse]  # type: ignore[assignment]
@@ -188,6 +197,16 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.ReadEventsResponse, _abc.Awaitable[_executor_pb2.ReadEventsResponse]]:
         """One page of WatchTask."""
+
+    @_abc_1.abstractmethod
+    def GetTrace(
+        self,
+        request: _trace_pb2.GetTraceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_trace_pb2.GetTraceResponse, _abc.Awaitable[_trace_pb2.GetTraceResponse]]:
+        """Gives the spans of the tasks in a trace that the caller may see, finished
+        or not. Fails with NOT_FOUND if there are none.
+        """
 
     @_abc_1.abstractmethod
     def ListApprovals(

@@ -34,7 +34,7 @@ class _TopicEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Topic.ValueType
     """Agents, drains and known skills."""
     TOPIC_DOCUMENTS: _Topic.ValueType  # 4
     TOPIC_PRESENCE: _Topic.ValueType  # 5
-    """Agents with only their two ids, for a watcher that needs no more."""
+    """Agents with only their two ids and sla_ms, for a watcher that needs no more."""
 
 class Topic(_Topic, metaclass=_TopicEnumTypeWrapper): ...
 
@@ -46,7 +46,7 @@ TOPIC_AGENTS: Topic.ValueType  # 3
 """Agents, drains and known skills."""
 TOPIC_DOCUMENTS: Topic.ValueType  # 4
 TOPIC_PRESENCE: Topic.ValueType  # 5
-"""Agents with only their two ids, for a watcher that needs no more."""
+"""Agents with only their two ids and sla_ms, for a watcher that needs no more."""
 Global___Topic: _TypeAlias = Topic  # noqa: Y015
 
 @_typing.final

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from agentreach.v1 import executor_pb2 as pb
+from agentreach.v1.trace_pb2 import GetTraceRequest, GetTraceResponse
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_POLL_WAIT_MS
 from reach_executor.api.lookup import Asker
@@ -13,12 +14,14 @@ from reach_executor.api.reading import Reading
 from reach_executor.api.session import Session, SessionStream
 from reach_executor.api.steering import Steering
 from reach_executor.api.submitting import Submitting, settle
+from reach_executor.api.traces import get_trace
 from reach_executor.core.messages import task_message
 from reach_executor.core.task import Task
 from reach_executor.journal import Journal
 from reach_executor.transports.attached import Attached, AttachStream
 from reach_model.identity import Caller
 from reach_server.rpc import current_token
+from reach_server.sql import Database
 
 
 @dataclass
@@ -28,6 +31,7 @@ class ExecutorService:
     steering: Steering
     attached: Attached
     journal: Journal
+    database: Database
 
     async def submit(self, request: pb.SubmitRequest, caller: Caller) -> pb.SubmitResponse:
         answered: asyncio.Future[Task | ReachError | None] = asyncio.Future()
@@ -52,6 +56,9 @@ class ExecutorService:
         self, request: pb.ListTasksRequest, caller: Caller
     ) -> pb.ListTasksResponse:
         return await self.reading.list_tasks(request, _asker(caller))
+
+    async def get_trace(self, request: GetTraceRequest, caller: Caller) -> GetTraceResponse:
+        return await get_trace(self.database, request.id, caller)
 
     async def read_events(
         self, request: pb.ReadEventsRequest, caller: Caller

@@ -38,6 +38,7 @@ class Submitting:
         database: Database,
     ) -> None:
         self._engine = engine
+        self._sampler = engine.telemetry.sampler
         self._scheduler = scheduler
         self._plans = plans
         self._gate = gate
@@ -124,7 +125,8 @@ class Submitting:
 
     def _new_task(self, request: executor_pb2.SubmitRequest, caller: Caller) -> Task:
         parent = self._parent(request, caller)
-        return admission.new_task(request, caller, parent, new_id(), time.time_ns() // 1000)
+        now_us = time.time_ns() // 1000
+        return admission.new_task(request, caller, parent, new_id(), now_us, self._sampler)
 
     def _parent(self, request: executor_pb2.SubmitRequest, caller: Caller) -> Task | None:
         if not request.parent_token:

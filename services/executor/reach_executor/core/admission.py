@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+from collections.abc import Callable
 
 import jwt
 import msgspec
@@ -16,7 +17,9 @@ from reach_model.identity import Caller
 
 KEY_LIFETIME_MS = 24 * 3600 * 1000  # counted from the task's end
 MAX_NAME_CHARS = 256
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
+_TRACEPARENT = re.compile(
+    r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
+)
 
 
 def new_task(
@@ -25,6 +28,7 @@ def new_task(
     parent: Task | None,
     task_id: str,
     now_us: int,
+    sampler: Callable[[str], bool] | None = None,
 ) -> Task:
     """`parent` has passed `check_parent`. A root task's id is its trace id, unless it joins one."""
     skill, payload, context = submit.skill, submit.payload_json or "{}", submit.context_json
@@ -46,7 +50,9 @@ def new_task(
     deadline_ms = now_ms + (timeout_ms or limits.DEFAULT_TIMEOUT_MS)
     trace_id, span_id, origin = task_id, "", None
     if (traceparent := submit.traceparent) and (found := _TRACEPARENT.match(traceparent)):
-        trace_id, span_id = found.groups()
+        trace_id, span_id, sampled = found[1], found[2], bool(int(found[3], 16) & 1)
+    else:
+        sampled = sampler is None or sampler(trace_id)
     if parent is not None:
         assert parent.attempt is not None
         origin = _origin_below(parent)
@@ -56,6 +62,7 @@ def new_task(
         stored_key = stored_key or _nested_key(parent.id, submit, payload)
         if trace_id != parent.request.trace_id:
             trace_id, span_id = parent.request.trace_id, span_of(parent.id, parent.attempt.number)
+        sampled = parent.request.sampled
     reason = submit.reason[: limits.MAX_TEXT_CHARS]
     request = Request(
         skill,
@@ -71,6 +78,7 @@ def new_task(
         origin,
         False,
         session_id,
+        sampled,
     )
     return Task(task_id, request, payload, deadline_ms, skill)
 

@@ -56,5 +56,6 @@ def _notice(skill: str, payload: object, about: Task, task_id: str, now_us: int)
         parent_span_id=span_of(about.id, 0),
         created_at_us=now_us,
         patient=True,
+        sampled=about.request.sampled,
     )
     return Task(task_id, request, jsontext.dumps(payload), now_us // 1000 + PATIENCE_MS, skill)

@@ -42,6 +42,7 @@ def faults(
     seed: int = 1,
     tasks: Annotated[int, typer.Option(min=1)] = 100_000,
     faults: Annotated[int, typer.Option(min=0)] = 200,
+    limit: Annotated[float, typer.Option(help="Seconds after which no more is started.")] = 1800,
 ) -> None:
     """Mixed traffic under seeded faults, judged from its history."""
 
@@ -51,7 +52,7 @@ def faults(
     started = time.monotonic()
     with _workplace() as directory:
         with Cluster(directory) as cluster:
-            history = run.run(cluster, seed, tasks, faults, show)
+            history = run.run(cluster, seed, tasks, faults, limit, show)
         typer.echo("\n".join(run.summary(history)))
         findings = judge(history, run.minimum(seed, tasks, faults))
         for check, found in findings.items():

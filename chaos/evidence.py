@@ -31,7 +31,7 @@ def collect(cluster: Cluster) -> History:
         return not unfinished and not count(cluster.database, "audit_outbox")
 
     with suppress(TimeoutError):  # The checker names what is left.
-        wait_for("the mesh to settle", settled, SETTLE_S)
+        wait_for("the mesh to settle", settled, SETTLE_S, poll_s=0.5)
     history = read_notes(cluster.directory)
     with psycopg.connect(cluster.database) as connection:
         history.tasks = list(_tasks(connection))

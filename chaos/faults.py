@@ -177,6 +177,7 @@ def etcd_outage(cluster: Cluster, chance: Random) -> str:
 class Kind:
     lane: str  # Faults of one lane follow each other, and those of different lanes overlap.
     inject: Callable[[Cluster, Random], str]
+    weight: int = 1  # More of those whose effect depends on the instant that they hit.
 
 
 KINDS = {
@@ -190,10 +191,10 @@ KINDS = {
     "kill agent": Kind("agents", partial(end, _worker, signal.SIGKILL)),
     "stop agent": Kind("agents", partial(end, _worker, signal.SIGTERM)),
     "freeze agent": Kind("agents", partial(freeze, _provider, PAST_THE_LEASE_S)),
-    "cut any link": Kind("network", cut),
-    "cut executor links": Kind("network", cut_executor),
-    "lose executor commit reply": Kind("postgres", partial(lose_commit_reply, "executor")),
-    "lose audit commit reply": Kind("postgres", partial(lose_commit_reply, "audit")),
+    "cut any link": Kind("network", cut, 3),
+    "cut executor links": Kind("network", cut_executor, 2),
+    "lose executor commit reply": Kind("postgres", partial(lose_commit_reply, "executor"), 3),
+    "lose audit commit reply": Kind("postgres", partial(lose_commit_reply, "audit"), 2),
     "restart postgres": Kind("postgres", restart_postgres),
     "move etcd leader": Kind("etcd", move_etcd_leader),
     "kill etcd leader": Kind("etcd", kill_etcd_leader),
@@ -205,19 +206,23 @@ KINDS = {
 def schedule(seed: int, count: int) -> list[str]:
     """Every kind comes once before any comes again."""
     chance = Random(seed)
-    rounds = range(-(-count // len(KINDS)))
-    return [kind for _ in rounds for kind in chance.sample(list(KINDS), len(KINDS))][:count]
+    deck = [name for name, kind in KINDS.items() for _ in range(kind.weight)]
+    kinds = chance.sample(list(KINDS), len(KINDS))
+    while len(kinds) < count:
+        kinds += chance.sample(deck, len(deck))
+    return kinds[:count]
 
 
 def inject_all(
-    cluster: Cluster, seed: int, count: int, on_fault: Callable[[Fault], object]
+    cluster: Cluster, seed: int, count: int, deadline: float, on_fault: Callable[[Fault], object]
 ) -> None:
+    """None starts after the deadline, a time of `time.monotonic`."""
     began = time.monotonic()
 
     def inject(number: int, kind: str) -> None:
-        started = time.monotonic()
-        target = KINDS[kind].inject(cluster, Random(f"{seed} {number}"))
-        on_fault(Fault(kind, target, started - began, time.monotonic() - started))
+        if (started := time.monotonic()) < deadline:
+            target = KINDS[kind].inject(cluster, Random(f"{seed} {number}"))
+            on_fault(Fault(kind, target, started - began, time.monotonic() - started))
 
     with ExitStack() as stack:
         lanes = {kind.lane: ThreadPoolExecutor(1) for kind in KINDS.values()}
@@ -226,7 +231,7 @@ def inject_all(
         injected: list[Future[None]] = []
         for number, kind in enumerate(schedule(seed, count)):
             injected.append(lanes[KINDS[kind].lane].submit(inject, number, kind))
-            time.sleep(INTERVAL_S)
+            time.sleep(INTERVAL_S if time.monotonic() < deadline else 0)
             for future in filter(Future.done, injected):
                 future.result()
         for future in injected:

@@ -26,12 +26,17 @@ POLL_S = 0.05
 _FENCED = "a peer has adopted its tasks"
 
 
-def wait_for(what: str, condition: Callable[[], T | None], timeout_s: float = PATIENCE_S) -> T:
+def wait_for(
+    what: str,
+    condition: Callable[[], T | None],
+    timeout_s: float = PATIENCE_S,
+    poll_s: float = POLL_S,
+) -> T:
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s:.0f} s for {what}")
-        time.sleep(POLL_S)
+        time.sleep(poll_s)
     return value
 
 

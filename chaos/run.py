@@ -1,5 +1,6 @@
 """One run: start the agents, inject the faults, let the mesh settle, and gather the history."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,8 +14,7 @@ from chaos.processes import PATIENCE_S, wait_for
 CALLERS = 2
 MIN_PER_SECOND = 80
 MAX_PER_SECOND = 1000
-# Callers start more than the faults' time asks for, because faults hold them up.
-HEADROOM = 1.1
+COUNT_EVERY_S = 1.0  # Counting a full table is no small load.
 
 
 def minimum(seed: int, tasks: int, fault_count: int) -> Minimum:
@@ -54,25 +54,29 @@ def run(
     seed: int,
     tasks: int,
     fault_count: int,
+    limit_s: float,
     on_fault: Callable[[Fault], object] = lambda fault: None,
 ) -> History:
+    """After `limit_s` it settles for the faults and tasks that it has had."""
+    deadline = time.monotonic() + limit_s
     injected: list[Fault] = []
 
     def note(fault: Fault) -> None:
         injected.append(fault)
         on_fault(fault)
 
-    wanted_per_second = HEADROOM * tasks / (max(fault_count, 1) * faults.INTERVAL_S)
+    wanted_per_second = tasks / (max(fault_count, 1) * faults.INTERVAL_S)
     per_second = min(max(wanted_per_second, MIN_PER_SECOND), MAX_PER_SECOND)
     with traffic(cluster, seed, per_second):
-        faults.inject_all(cluster, seed, fault_count, note)
+        faults.inject_all(cluster, seed, fault_count, deadline, note)
         cluster.wait_ready()
         cluster.wait_registered()
         with suppress(TimeoutError):  # The checker fails a run that did too little.
             wait_for(
                 "enough tasks",
                 lambda: evidence.count(cluster.database, "tasks") >= tasks,
-                PATIENCE_S + tasks / per_second,
+                deadline - time.monotonic(),
+                COUNT_EVERY_S,
             )
     history = evidence.collect(cluster)
     history.faults = injected

@@ -48,8 +48,7 @@ def takeover(cluster: Cluster) -> Iterator[Measurement]:
             tasks = [caller.get_task(task_id) for task_id in _start_streams(owner, token)]
             with ThreadPoolExecutor(len(tasks)) as watchers:
                 watching = [watchers.submit(_chunk_times, task) for task in tasks]
-                for task in tasks:
-                    next(event for event in task.events() if isinstance(event, Chunk))
+                next(event for event in tasks[-1].events() if isinstance(event, Chunk))
                 killed_at = time.time()
                 with cluster.supervisor.down(owner):
                     dead_at = time.time()
@@ -61,7 +60,7 @@ def takeover(cluster: Cluster) -> Iterator[Measurement]:
 
 
 def _start_streams(executor: ServiceProcess, token: str) -> list[str]:
-    payload = jsontext.dumps({"operation": "takeover", "work_s": 3})
+    payload = jsontext.dumps({"operation": "takeover", "work_s": 8})
     request = SubmitRequest(skill="dictate", payload_json=payload)
     with channel_to(executor.address) as channel:
         submit = partial(ExecutorServiceStub(channel).Submit, request, RPC_TIMEOUT_S, bearer(token))

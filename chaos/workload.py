@@ -22,7 +22,8 @@ from chaos.roles import Role
 
 FAULTS_OVER = "faults-over"  # a file in the run's directory
 SETTLE_S = 120.0  # from then until every operation must have ended
-BACKLOG_S = 5  # A caller pauses while this many seconds of its operations are unfinished.
+# A caller pauses while this many seconds of its operations are unfinished, and catches up later.
+BACKLOG_S = 5
 FLOOD_IN_FLIGHT = 256
 TICK_S = 0.02
 RETRY_S = 0.2
@@ -195,12 +196,13 @@ async def caller(role: Role, notes: Notebook | None) -> None:
     async with agent:
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as settling, asyncio.TaskGroup() as group:
-                last, due = clock(), 0.0
+                began, started = clock(), 0
                 while not faults_over.exists():  # noqa: ASYNC240
                     await asyncio.sleep(TICK_S)
-                    due, last = due % 1 + (clock() - last) * role.per_second, clock()
+                    due = (clock() - began) * role.per_second - started
                     room = int(min(due, BACKLOG_S * role.per_second - len(running)))
                     for kind in chance.choices(list(KINDS), weights, k=room):
+                        started += 1
                         running.add(task := group.create_task(perform(kind)))
                         task.add_done_callback(running.discard)
                 settling.reschedule(clock() + SETTLE_S)

@@ -1,7 +1,9 @@
+from dataclasses import astuple
+
 import pytest
 
 from reach_registry.settings import RegistrySettings
-from tests.gateway.test_tls import self_signed
+from tests.support.certificates import for_loopback
 from tests.support.client import Client, refused
 from tests.support.servers import Etcd
 
@@ -23,14 +25,14 @@ def test_a_store_that_cannot_be_used_safely_is_named(monkeypatch, variables, cau
 
 
 def test_etcd_is_reached_over_mutual_tls(new_mesh, tmp_path):
-    certificate, key = self_signed(tmp_path, "etcd")
+    ca, certificate, key = map(str, astuple(for_loopback(tmp_path, "etcd")))
     settings = {
-        "REACH_ETCD_CA_FILE": certificate,
+        "REACH_ETCD_CA_FILE": ca,
         "REACH_ETCD_CERT_FILE": certificate,
         "REACH_ETCD_KEY_FILE": key,
     }
     with (
-        Etcd(tmp_path, tls=(certificate, certificate, key)) as etcd,
+        Etcd(tmp_path, tls=(ca, certificate, key)) as etcd,
         new_mesh(settings, services=["registry"], etcd=etcd.address) as mesh,
         Client(mesh.address, mesh.admin_token) as client,
     ):

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import ssl
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ class Link:
 
 
 @contextmanager
-def grpc_endpoint(execute):
+def grpc_endpoint(execute, tls=None):
     """`execute(dispatch, context)` yields the fields of each report."""
 
     class Servicer(agent_pb2_grpc.AgentServiceServicer):
@@ -77,16 +78,21 @@ def grpc_endpoint(execute):
     with ThreadPoolExecutor(32) as threads:
         server = grpc.server(threads)
         agent_pb2_grpc.add_AgentServiceServicer_to_server(Servicer(), server)
-        port = server.add_insecure_port("127.0.0.1:0")
+        if tls:
+            ca, key, certificate = tls.read()
+            mutual = grpc.ssl_server_credentials([(key, certificate)], ca, True)
+            port = server.add_secure_port("127.0.0.1:0", mutual)
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
-            yield f"grpc://127.0.0.1:{port}"
+            yield f"{'grpcs' if tls else 'grpc'}://127.0.0.1:{port}"
         finally:
             server.stop(0).wait()
 
 
 @contextmanager
-def http_endpoint(respond):
+def http_endpoint(respond, tls=None):
     """`respond(headers, body)` returns a status, a body and optionally headers."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -104,8 +110,13 @@ def http_endpoint(respond):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            mutual = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.ca_file)
+            mutual.load_cert_chain(tls.cert_file, tls.key_file)
+            mutual.verify_mode = ssl.CERT_REQUIRED
+            server.socket = mutual.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/run"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/run"
         finally:
             server.shutdown()

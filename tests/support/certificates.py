@@ -1,34 +1,40 @@
-"""Certificates for TLS on loopback."""
+"""Certificates for TLS on loopback, and a client that uses them."""
 
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
+import http.client
+import json
+import socket
+import ssl
+from contextlib import closing
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from reach_cli.local.authority import Authority
 
 
-def self_signed(folder, name):
-    """The paths of a certificate for 127.0.0.1, which is also its own CA, and of its key."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    certificate = (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .issuer_name(subject)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - timedelta(hours=1))
-        .not_valid_after(now + timedelta(days=1))
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    certificate_file, key_file = folder / f"{name}.pem", folder / f"{name}.key"
-    certificate_file.write_bytes(certificate.public_bytes(pem))
-    key_file.write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return str(certificate_file), str(key_file)
+def variables(tls):
+    files = {"CA": tls.ca_file, "CERT": tls.cert_file, "KEY": tls.key_file}
+    return {f"REACH_{name}_FILE": str(path or "") for name, path in files.items()}
+
+
+def for_loopback(folder, name):
+    """A certificate for 127.0.0.1 from a CA of its own."""
+    return Authority(folder, name).issue(name, ["127.0.0.1"])
+
+
+def client_context(tls):
+    context = ssl.create_default_context(cafile=tls.ca_file)
+    # The default from Python 3.13 on.
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    if tls.cert_file:
+        context.load_cert_chain(tls.cert_file, tls.key_file)
+    return context
+
+
+def ask(port, context, path, token="", name="127.0.0.1", post=None):
+    """The status and text of a request on loopback, where the certificate must hold `name`."""
+    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+    headers["Content-Type"] = "application/json"
+    with closing(http.client.HTTPConnection(name)) as connection:
+        plain = socket.create_connection(("127.0.0.1", port), timeout=60)
+        connection.sock = context.wrap_socket(plain, server_hostname=name)
+        connection.request("POST" if post else "GET", path, post and json.dumps(post), headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()

@@ -14,6 +14,7 @@ from urllib.parse import quote, urlsplit
 from agentreach.wire import jsontext
 from agentreach.wire.channels import Tls, read_secret
 from agentreach.wire.errors import ReachError
+from agentreach.wire.status import HUNG_UP
 
 DISCOVERY_TIMEOUT_S = 5
 MAX_DISCOVERY_BYTES = 64 * 1024
@@ -109,6 +110,7 @@ def _ask_gateway(url: str) -> tuple[str, bool]:
     # Imported here because they would slow every start down.
     import http.client
     import ssl
+    import urllib.error
     import urllib.request
 
     tls = _configured_tls() or Tls()
@@ -128,7 +130,12 @@ def _ask_gateway(url: str) -> tuple[str, bool]:
             answer = jsontext.loads(reply.read(MAX_DISCOVERY_BYTES).decode())
         address, needs_tls = str(answer["address"]), bool(answer.get("tls"))
     except OSError as error:
-        message = f"cannot reach the gateway at {url}: {getattr(error, 'reason', error)}"
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            cause = f"its certificate is not trusted ({cause.verify_message}); check REACH_CA_FILE"
+        elif isinstance(cause, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError):
+            cause = HUNG_UP
+        message = f"cannot reach the gateway at {url}: {cause}"
         raise ReachError("UNAVAILABLE", message, retryable=True) from None
     except (ReachError, ValueError, KeyError, TypeError, http.client.HTTPException):
         message = (

@@ -78,7 +78,8 @@ class GrpcCalls:
                     self._connected[endpoint] = (channel, AgentServiceStub(channel))
                     return
                 await channel.close()
-            raise NeverSent("does not accept connections")
+            untrusted = ", or a certificate was refused" if target.scheme == "grpcs" else ""
+            raise NeverSent(f"does not accept connections{untrusted}")
         finally:
             del self._connecting[endpoint]
 

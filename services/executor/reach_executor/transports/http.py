@@ -122,6 +122,8 @@ class HttpCalls:
 
 def _cause(error: aiohttp.ClientError) -> str:
     """Without the URL, which may hold a credential and is not the caller's to see."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its certificate is not trusted"
     return getattr(error, "strerror", None) or type(error).__name__
 
 
@@ -140,6 +142,8 @@ def _headers(dispatch: Fields) -> dict[str, str]:
         headers["Reach-Checkpoint"] = checkpoint
     if "history" in dispatch:
         headers["Reach-History"] = _latest_that_fit(dispatch["history"])
+    if dispatch.get("files"):
+        headers["Reach-Files"] = _ascii_json(jsontext.dumps(list(map(plain, dispatch["files"]))))
     return headers
 
 

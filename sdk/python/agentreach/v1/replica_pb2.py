@@ -24,14 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61gentreach/v1/replica.proto\x12\ragentreach.v1\")\n\x13\x43heckReplicaRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"7\n\x14\x43heckReplicaResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x10\n\x08problems\x18\x02 \x03(\t2i\n\x0eReplicaService\x12W\n\x0c\x43heckReplica\x12\".agentreach.v1.CheckReplicaRequest\x1a#.agentreach.v1.CheckReplicaResponseB\x02P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61gentreach/v1/replica.proto\x12\ragentreach.v1\")\n\x13\x43heckReplicaRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"7\n\x14\x43heckReplicaResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x10\n\x08problems\x18\x02 \x03(\t2i\n\x0eReplicaService\x12W\n\x0c\x43heckReplica\x12\".agentreach.v1.CheckReplicaRequest\x1a#.agentreach.v1.CheckReplicaResponseB\x10\x42\x0cReplicaProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agentreach.v1.replica_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
-  _globals['DESCRIPTOR']._serialized_options = b'P\001'
+  _globals['DESCRIPTOR']._serialized_options = b'B\014ReplicaProtoP\001'
   _globals['_CHECKREPLICAREQUEST']._serialized_start=46
   _globals['_CHECKREPLICAREQUEST']._serialized_end=87
   _globals['_CHECKREPLICARESPONSE']._serialized_start=89

@@ -51,7 +51,7 @@ def generate(
     if wrong := [name for name in hosts if not _HOST.fullmatch(name)]:
         raise options.invalid(f"--host takes a DNS name or an IP address, not {wrong[0]!r}")
     database = _read_database(database_url, database_ca)
-    if directory.is_dir() and any(directory.iterdir()) and not (directory / "signing.key").exists():
+    if directory.is_dir() and any(directory.iterdir()) and not (directory / "admin.token").exists():
         # An overlay's own folder, given by mistake, would lose its kustomization.yaml.
         raise options.invalid(f"{directory} holds other files; name a folder for the secrets alone")
 

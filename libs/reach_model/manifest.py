@@ -163,6 +163,7 @@ class SkillDocument(Model):
     avoid_when: Text | None = None
     scope: Annotated[Literal["read_only", "write"], one_of("read_only", "write")] | None = None
     idempotent: bool | None = None
+    compensate: Name | None = None
     aliases: tuple[Name, ...] = ()
     allowed_callers: tuple[Pattern, ...] | None = None
     metadata: SkillMetadata = Field(default_factory=SkillMetadata)
@@ -211,6 +212,7 @@ class SkillDocument(Model):
             "avoid_when": self.avoid_when,
             "scope": self.scope and f"SCOPE_{self.scope.upper()}",
             "idempotent": self.idempotent,
+            "compensate": self.compensate,
             "allowed_callers": None if callers is None else {"callers": callers},
             "input_schema_json": _schema_text(self.inputs, self.input_schema),
             "output_schema_json": _schema_text(self.outputs, self.output_schema),
@@ -267,10 +269,10 @@ def from_function(definition: Any) -> dict[str, Any]:
     fields = with_known_keys(definition, [*known, "function"])
     function = fields.pop("function", {})
     if not isinstance(function, dict):
-        raise FieldError(("function",), "expected an object with `name` and `parameters`")
+        raise FieldError(("function",), "`function` must hold `name` and `parameters`")
     fields |= with_known_keys(function, known)
     if fold(str(fields.pop("type", "function"))) != "function":
-        raise FieldError(("type",), 'expected "function"')
+        raise FieldError(("type",), 'the `type` must be "function"')
     fields.pop("strict", None)
     if (parameters := fields.pop("parameters", None)) is not None:
         fields["input_schema"] = parameters

@@ -37,7 +37,10 @@ def test_text_stays_text_where_the_schema_wants_text():
     assert normalized('"123"', compile_schema('{"type": "string"}')) == '"123"'
 
 
-@given(st.text(min_size=150) | st.lists(st.text(), min_size=60), st.integers(MIN_OUTPUT_LEN, 150))
+LONG_TEXTS = st.text('a长"\\\n\0😀', min_size=1).map(lambda text: text * 150)
+
+
+@given(LONG_TEXTS | st.tuples(LONG_TEXTS), st.integers(MIN_OUTPUT_LEN, 150))
 def test_a_shortened_output_is_marked_json_within_the_limit(value, limit):
     whole = jsontext.dumps(value)
     text = shortened(whole, limit)
@@ -110,7 +113,7 @@ def test_yaml_and_a_function_definition_give_the_same_manifest(tmp_path):
 )
 def test_a_malformed_callable_json_is_refused_by_name(tmp_path, content):
     write(tmp_path, {"callable.json": content})
-    with refused("INVALID_DOCUMENT", r"callable\.json: "):
+    with refused("INVALID_DOCUMENT", r"callable\.json:"):
         read_sharing(tmp_path / "callable.json")
 
 
@@ -135,12 +138,13 @@ def test_check_lists_what_loads_and_reports_the_rest(reach, tmp_path):
         "toolsets/set/Callable.JSON": "{",
         "z/skill.yaml": "name: b",
         "z/handler.py": "def run(): pass",
+        **tool("skills/tools/f"),
         "commands/help/config.json": {"usage": "/help"},
     }
     write(tmp_path, files)
     result = reach("host", tmp_path, "--check", "--json", status=1)
     callers = {each["name"]: each["allowed_callers"]["callers"] for each in result.json}
-    assert callers == {"b": [], "c": [], "set.e": []}
+    assert callers == {"b": [], "c": [], "set.e": [], "f": []}
     reported = [line.split(f"{tmp_path}/")[1].split(":")[0] for line in result.err.splitlines()]
     assert sorted(reported) == [
         "tools/a_exits/handler.py",

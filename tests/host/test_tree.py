@@ -74,6 +74,11 @@ TREE = {
     """,
     "weather/handler.py": "from .units import UNIT\ndef run(days): return [days, UNIT]\n"
     "def wind(ctx, city): return [city, ctx.caller]",
+    "talk/handler.py": """
+        def run(ctx):
+            yield "hello "
+            yield ctx.ask("Who is it?", schema={"type": "string"})
+    """,
     "weather/units.py": "UNIT = 'C'",
 }
 CLOSED = ["no_file", "disabled", "nobody", "stringly", "garbled", "shut.wipe"]
@@ -155,7 +160,7 @@ def test_what_callable_json_does_not_grant_is_for_the_main_ai_alone(call, host):
     assert call("main", "shut.wipe") == "toolsets/shut/wipe"
     assert call("bob", "open.draw") == "toolsets/open/draw"
     assert "stringly/callable.json: enabled: expected a valid boolean" in host.output
-    assert "garbled/callable.json: the file is not valid JSON" in host.output
+    assert "garbled/callable.json:1: malformed JSON at the end of the file" in host.output
 
 
 def test_a_refusal_is_logged_and_audited(call, admin, mesh):
@@ -257,3 +262,11 @@ def test_classes_manifests_and_operations_are_served(call):
     assert call("main", "weather/wind", {"city": "Oslo"}) == ["Oslo", "main"]
     with refused("INVALID_INPUT", "city"):
         call("main", "weather/wind")
+
+
+def test_a_hosted_handler_streams_and_asks(agent, admin):
+    task = agent("main").invoke_skill("talk", sync_wait_ms=0)
+    until(lambda: admin.GetTask(task_id=task.task_id).task.questions)
+    admin.Answer(task_id=task.task_id, answer_json='"Ann"')
+    assert task.wait_result(60) == "hello Ann"
+    assert [event.text for event in task.events() if event.kind == "chunk"] == ["hello ", "Ann"]

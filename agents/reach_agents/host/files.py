@@ -1,5 +1,6 @@
 """Reads the files of one skill's folder. Errors are INVALID_DOCUMENT and name the file."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Sharing(Model):
 NOBODY = Sharing(enabled=False)
 
 
-def invalid(file: Path, cause: object) -> ReachError:
+def invalid(file: Path | str, cause: object) -> ReachError:
     return ReachError("INVALID_DOCUMENT", f"{file}: {cause}")
 
 
@@ -70,7 +71,13 @@ def read_manifest(file: Path) -> list[SkillDocument]:
 def _read_json(file: Path) -> Any:
     text = read_text(file).removeprefix("\ufeff")
     try:
+        json.loads(text)  # Of the three, its complaint names a line.
         jsontext.check(text, "file")
         return loads_unambiguous(text, "file")
+    except json.JSONDecodeError as error:
+        found = repr(text[error.pos :][:20]) if text[error.pos :].strip() else "the end of the file"
+        raise invalid(f"{file}:{error.lineno}", f"malformed JSON at {found}: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(file, error) from None
     except ReachError as error:
         raise invalid(file, error.message) from None

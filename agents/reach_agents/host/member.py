@@ -50,7 +50,7 @@ class Member(AsyncAgent):
             return []
         # One skill that is refused must hold back no other, nor another's narrower callers.
         kept = {name: offer for name, offer in wanted.items() if self.offers.get(name) == offer}
-        if refusal := await self._try(kept):
+        if (kept != self.offers or not kept) and (refusal := await self._try(kept)):
             raise refusal
         problems = []
         for name in sorted(wanted.keys() - kept.keys()):

@@ -72,7 +72,7 @@ class Relay:
         if child is not None:
             reply["task"] = {name: getattr(child, name) for name in _TASK_PROPERTIES}
             reply["task"]["error"] = child.error and frames.error_fields(child.error)
-        self._requests.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._requests.discard(asyncio.current_task())
         worker.send(reply)
 
     async def _invoke(self, skill: str, payload: object, **options: Any) -> AsyncTask:

@@ -19,6 +19,7 @@ POLL_S = 0.25
 POLL_SHARE = 0.02  # of a core, so that a large tree is polled less often
 SETTLE_S = 0.1  # an editor or a copy writes in several steps
 RETRY_S = 5.0
+RETRY_REFUSED_S = 60.0  # such as a name that another agent may give up
 JOINING_AT_ONCE = 8
 
 
@@ -122,7 +123,8 @@ class Host:
             member = self._members.pop(agent_id)
             self._leaving[member] = asyncio.create_task(self._retire(member))
         await asyncio.gather(*(update(*each) for each in wanted.items()))
-        self._retry_at = time.monotonic() + RETRY_S if refused else math.inf
+        wait_s = RETRY_S if failures else RETRY_REFUSED_S
+        self._retry_at = time.monotonic() + wait_s if refused else math.inf
         for problem in dict.fromkeys(problems + refused):
             if problem not in self._reported:
                 self._on_problem(problem)

@@ -123,7 +123,8 @@ class Tree:
             names = self._files[folder].keys()
             if self._is_hidden(folder) or names.isdisjoint((*MANIFESTS, HANDLER)):
                 continue
-            match folder.relative_to(self._root).parts:
+            path = folder.relative_to(self._root).parts
+            match path[1:] if path[:1] == ("skills",) else path:
                 case ("agents", agent):
                     yield Entry(folder, agent, "call_", agent, sharing=self._sharing(folder))
                 case ("agents", agent, "tools", _):

@@ -128,7 +128,7 @@ def _describe(error: BaseException) -> str:
 
 def _failure(error: ReachError) -> bytes:
     message = str(error.message)[:MAX_TEXT_CHARS].encode(errors="replace").decode()
-    fields = frames.error_fields(error) | {"message": message}
+    fields: Frame = frames.error_fields(error) | {"message": message}
     fields["retryable"] &= not isinstance(error, CallError)
     return frames.encode({"failed": fields})
 

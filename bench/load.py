@@ -33,6 +33,7 @@ def _payload(text: str) -> Payload:
     return {"number": next(_numbers), "region": "south", "weeks": [1, 2, 3], "text": text}
 
 
+FIELDS = tuple(_payload(""))
 _TEXT = "x" * (PAYLOAD_BYTES - len(json.dumps(_payload(""), separators=(",", ":"))))
 
 

@@ -31,6 +31,9 @@ ROWS = {
     "taskiq": Row("taskiq_redis"),
     "restate": Row("restate_server"),
     "grpc": Row("bare_grpc"),
+    # Three calls in a row, each given the output of the last, count as one task.
+    "mesh-chain": Row("mesh", {"steps": 3}),
+    "restate-chain": Row("restate_server", {"steps": 3}),
     # Calls go to every skill in turn, or to just one of them.
     "mesh-10k": Row("mesh", _LARGE),
     "mesh-10k-one": Row("mesh", _LARGE | {"called": 1}, by_default=False),
@@ -41,6 +44,7 @@ DURABLE_PEERS = ("taskiq", "restate")
 TARGETS = (
     Target("mesh", "tasks_per_s", 256, DURABLE_PEERS, 2.0),
     Target("mesh", "p50_ms", 1, DURABLE_PEERS, 1.0),
+    Target("mesh-chain", "tasks_per_s", 256, ("restate-chain",), 2.0),
     Target("mesh-10k", "tasks_per_s", 256, ("mesh",), 0.8),
     Target("mesh-10k-one", "tasks_per_s", 256, ("mesh",), 0.8),
     Target("mesh-postgres", "tasks_per_s", 256, DURABLE_PEERS, 1.5),

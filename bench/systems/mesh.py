@@ -1,9 +1,11 @@
 """Agent-Reach through AsyncAgent, on real etcd, with authentication, durability and audit on.
 
 Options: `skills` and `routes` in the mesh, how many skills are `called` in turn, and `postgres`.
+With `steps`, each call goes to a chain of that many.
 """
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from agentreach.v1 import audit_pb2, registry_pb2
 from agentreach.v1.audit_pb2_grpc import AuditServiceStub
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import CLIENT_OPTIONS, bearer
+from bench.load import FIELDS
 from bench.systems import Client, Config, Payload, Site
 from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
 from reach_model.files import parse_documents
@@ -25,12 +28,29 @@ from tools.servers import Etcd, Postgres
 
 AUDIT_TIMEOUT_S = 120.0
 AUDIT_POLL_S = 0.005
+CHAIN = "team0.chain"
 SERVICES = ("registry", "router", "executor", "audit")
 
 
 def _skills(config: Config) -> list[str]:
     routes = config.get("routes", 1)
     return [f"team{n % routes}.echo{n // routes}" for n in range(config.get("skills", 1))]
+
+
+def _chain(config: Config) -> str:
+    """Each step gets every field of the output before it. The manifest is for the check."""
+    skill, count = _skills(config)[0], config["steps"]
+    sources = ["input", *(f"steps.s{n}" for n in range(count - 1))]
+    steps = [
+        {
+            "name": f"s{n}",
+            "skill": skill,
+            "inputs": {field: f"{source}.{field}" for field in FIELDS},
+        }
+        for n, source in enumerate(sources)
+    ]
+    manifest = {"name": skill, "scope": "read_only"}
+    return json.dumps([{"skill": manifest}, {"chain": {"name": CHAIN, "steps": steps}}])
 
 
 def deploy(site: Site) -> None:
@@ -59,6 +79,8 @@ def deploy(site: Site) -> None:
         f"route: {{name: team{n}, source: caller, target_skill: team{n}.*}}"
         for n in range(site.config.get("routes", 1))
     )
+    if "steps" in site.config:
+        routes += f"\n---\n{_chain(site.config)}"
     admin = bearer(mesh.admin_token)
     with (
         grpc.insecure_channel(mesh.address, CLIENT_OPTIONS) as registry,
@@ -91,12 +113,13 @@ async def serve(config: Config) -> None:
 
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Client]:
-    skills = _skills(config)[: config.get("called")]
+    skills = [CHAIN] if "steps" in config else _skills(config)[: config.get("called")]
+    records_a_call = 1 + config.get("steps", 0)
     records_due = _records_stored(config)
 
     async def echo(payload: Payload) -> Any:
         nonlocal records_due
-        records_due += 1
+        records_due += records_a_call
         task = await agent.invoke_skill(skills[records_due % len(skills)], payload)
         return await task.wait_result()
 

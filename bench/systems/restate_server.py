@@ -2,6 +2,8 @@
 
 The server keeps its defaults, which fsync its log, except that it stays on loopback and sends no
 telemetry. Calls carry no idempotency key, which spares it work that the mesh does.
+
+With the option `steps`, a call goes to a handler that calls the echo that many times in a row.
 """
 
 import json
@@ -20,6 +22,7 @@ from tools.daemons import accepts, ask_http
 from tools.programs import find
 
 ECHO_PATH = "/Echo/echo"
+CHAIN_PATH = "/Echo/chain"
 SERVER_CONFIG = """
 disable-telemetry = true
 log-filter = "warn"
@@ -62,7 +65,13 @@ async def serve(config: Config) -> None:
     async def echo(context: restate.Context, payload: Payload) -> Payload:
         return payload
 
-    service.handler()(echo)
+    async def chain(context: restate.Context, payload: Payload) -> Payload:
+        for _ in range(config["steps"]):
+            payload = await context.service_call(handler, arg=payload)
+        return payload
+
+    handler = service.handler()(echo)
+    service.handler()(chain)
     settings = hypercorn.Config()
     settings.bind = [config["worker"]]
     settings.h2_max_concurrent_streams = settings.keep_alive_max_requests = 2**31 - 1
@@ -72,8 +81,10 @@ async def serve(config: Config) -> None:
 
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Client]:
+    path = CHAIN_PATH if "steps" in config else ECHO_PATH
+
     async def echo(payload: Payload) -> Any:
-        async with session.post(ECHO_PATH, json=payload) as response:
+        async with session.post(path, json=payload) as response:
             return await response.json()
 
     async with aiohttp.ClientSession(

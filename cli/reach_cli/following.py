@@ -7,16 +7,19 @@ from collections.abc import Callable
 from rich.cells import cell_len, set_cell_size
 
 from agentreach.v1 import executor_pb2
+from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import through_outages
 from reach_cli.asking import Prompter, how_to_reply, show_question
 from reach_cli.connection import Mesh
-from reach_cli.output import json_text, print_json
+from reach_cli.output import json_text, print_json, status
 from reach_cli.terminal import Part, Styled, is_terminal, note, printable, render
 from reach_model.plain import embedded, plain
 
 OUTAGE_PATIENCE_S = 60.0
 POLL_MS = 20_000
+ROLLBACK_POLL_MS = 1_000
+ROLLBACK_POLLS = 30
 BAR_CELLS = 20
 SHORT_OUTPUT_CHARS = 70  # fits on a line
 
@@ -47,9 +50,32 @@ async def follow_to_output(mesh: Mesh, task_id: str, as_json: bool) -> None:
         ending = await follow(mesh, task_id, _show_as_json if as_json else display.show)
     finally:
         display.end_line()
+    if ending.rollback_task_id:
+        await follow_rollback(mesh, ending.rollback_task_id, as_json)
     print_outcome(ending, one_line=as_json)
     if ending.output_truncated and not as_json:
         note(f"the output is truncated; see `reach task get {task_id} --whole`")
+
+
+async def follow_rollback(mesh: Mesh, task_id: str, as_json: bool = False) -> None:
+    """Shows how it ends on stderr, but waits neither for long nor for a person."""
+    request = executor_pb2.GetTaskRequest(task_id=task_id, wait_ms=ROLLBACK_POLL_MS)
+    for _ in range(ROLLBACK_POLLS):
+        task = (await mesh.ask(mesh.executor.GetTask, request)).task
+        if task.ended_at_ms or task.approvals:
+            break
+    if as_json:
+        note(json_text({"rollback": plain(task)}))
+        return
+    note(Styled(f"rollback {task_id}", "dim"), status(plain(task)["state"]))
+    report = jsontext.loads(task.output_json or task.partial_json or "{}")
+    for verdict, words in (("undone", "undone"), ("failed", "NOT undone"), ("kept", "no undo for")):
+        for entry in report.get(verdict, ()):
+            note(f"  {words}: {entry['step']}", Styled(entry.get("error", ""), "red"))
+    for approval in task.approvals:
+        note(f"  it waits for `reach approve {approval.task_id}`: {approval.reason}")
+    if not task.ended_at_ms:
+        note(f"  it goes on; see `reach task watch {task_id}`")
 
 
 def print_outcome(ending: executor_pb2.StateChanged, one_line: bool = False) -> None:

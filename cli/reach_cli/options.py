@@ -34,6 +34,9 @@ Context = Annotated[
     typer.Option(metavar="K=V", help="Text for conditions to read; K:=JSON for other values."),
 ]
 Version = Annotated[str, typer.Option(metavar="RANGE", help="A version range, such as ^1.2.")]
+Timeout = Annotated[
+    str | None, typer.Option(metavar="DURATION", help="Bounds the task. Default: 15m.")
+]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the audit record.")]
 Ttl = Annotated[str, typer.Option(metavar="DURATION", help="How long a token lasts.")]
 

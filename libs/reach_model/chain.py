@@ -97,6 +97,7 @@ class Flow(Model):
 
     steps: Steps
     result: Result = None
+    optional: tuple[Text, ...] = ()
 
 
 class Chain(SkillDocument):
@@ -105,6 +106,8 @@ class Chain(SkillDocument):
     steps: Steps
     # The fields of the output. None: the output of the last step.
     result: Result = None
+    # Those of them that are left out when what they name is absent.
+    optional: tuple[Text, ...] = ()
 
     @model_validator(mode="after")
     def _check_chain(self) -> Self:
@@ -129,6 +132,12 @@ class Chain(SkillDocument):
         skill = super().to_skill()
         skill.name, skill.chain_json = self.skill_name, self.flow_json()
         return skill
+
+
+def chain_provider(document_name: str) -> common_pb2.Agent:
+    return common_pb2.Agent(
+        agent_id=CHAIN_AGENT, instance_id=document_name, endpoint=CHAIN_ENDPOINT
+    )
 
 
 @lru_cache(maxsize=1024)

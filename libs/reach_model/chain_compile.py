@@ -12,6 +12,7 @@ from reach_model.chain import MAX_FLOW_BYTES, Call, Chain, Step
 from reach_model.chain_expressions import Path, compile_expression, path_text
 from reach_model.chain_shapes import Shape, shape_of_type, shape_of_value
 from reach_model.fields import unknown
+from reach_model.schemas import compile_schema
 
 # The declaration of a skill, given its exact name and a version range that may be empty.
 Lookup = Callable[[str, str], common_pb2.Skill | None]
@@ -65,10 +66,13 @@ class _Compiler:
             with self._at(f"step {name!r}"):
                 steps.append(self._step(step))
         declared_output = Shape.of(self._declared.output_schema_json)
+        filled: dict[str, Any] = {"steps": tuple(steps)}
         with self._at("result"):
             if self._chain.result is not None:
                 mapped = Call(skill=self._chain.name, inputs=self._chain.result)
-                self._check_fields(mapped, declared_output, {"input": self._input})
+                absent = self._check_fields(mapped, declared_output, {"input": self._input})
+                if absent := absent.difference(declared_output.required):
+                    filled["optional"] = tuple(sorted({*absent, *self._chain.optional}))
                 _require(declared_output, {*mapped.inputs})
         if not self.problems:
             try:
@@ -78,8 +82,8 @@ class _Compiler:
         writing = [s.name for s in self._skills.values() if s.scope != common_pb2.SCOPE_READ_ONLY]
         if writing and self._chain.scope == "read_only":
             self.problems.append(f"its scope is read_only, but {writing[0]!r} writes")
-        scope = self._chain.scope or ("write" if writing else "read_only")
-        return self._chain.model_copy(update={"steps": tuple(steps), "scope": scope})
+        filled["scope"] = self._chain.scope or ("write" if writing else "read_only")
+        return self._chain.model_copy(update=filled)
 
     @contextmanager
     def _at(self, place: str) -> Iterator[None]:
@@ -139,10 +143,20 @@ class _Compiler:
                     )
         if optional := {*step.optional, *absent.difference(wanted.required)}:
             step = step.model_copy(update={"optional": tuple(sorted(optional))})
+        self._check_secrets(step, skill)
         if step.compensate:
             with self._at("compensate"):
                 self._check_compensation(step.compensate, skill)
         return step
+
+    def _check_secrets(self, step: Step, skill: common_pb2.Skill) -> None:
+        """The chain's own input is audited too."""
+        marked = _secrets(self._declared.input_schema_json)
+        for field in _secrets(skill.input_schema_json).intersection(step.inputs):
+            for path in compile_expression(step.inputs[field]).references:
+                if path[0] == "input" and marked.isdisjoint(path):
+                    source = ".".join(map(str, path))
+                    raise _Problem(f"{field!r} is secret, so declare {source} with `secret: true`")
 
     def _check_compensation(self, call: Call, undone: common_pb2.Skill) -> None:
         wanted = Shape.of(self._skills[call.skill, call.version].input_schema_json)
@@ -207,6 +221,10 @@ class _Compiler:
         for member in path[1:]:
             shape = shape.member(member)
         return shape
+
+
+def _secrets(schema_json: str) -> frozenset[str]:
+    return compile_schema(schema_json or "true").secret_fields
 
 
 def _require(wanted: Shape, given: set[str]) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +41,8 @@ class Expression:
         self.path = self.references[0] if _PATH.fullmatch(text) else None
         self._formula = None if self.path else Formula(text, ROOTS)
         self.json_type = self._formula.json_type if self._formula else None
+        # How many times over its value can hold what it reads, loops aside.
+        self.weight = max(Counter(path[0] for path in self.references).values(), default=1)
         named = [path[1:2] for path in self.references if path[0] == "steps"]
         if () in named or "steps" in self.bound:
             raise ValueError("name a step's output as steps.NAME")
@@ -68,6 +71,16 @@ class Expression:
 def compile_expression(text: str) -> Expression:
     """Raises ValueError."""
     return Expression(text)
+
+
+def secret_inputs(inputs: Mapping[str, str], secrets: Collection[str]) -> tuple[str, ...]:
+    """The names of the secrets, and of the fields that are made from one."""
+    made = (
+        field
+        for field, text in inputs.items()
+        if any(name in secrets for path in compile_expression(text).references for name in path)
+    )
+    return tuple({*secrets, *made})
 
 
 def path_text(*path: str) -> str:

@@ -36,6 +36,13 @@ class Shape(NamedTuple):
     def required(self) -> list[str]:
         return list(self._only().get("required", ()))
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it lists all of its fields."""
+        extra = self._only().get("additionalProperties")
+        listed = self.fields or extra is False
+        return bool(listed) and not (extra or "patternProperties" in self._only())
+
     def member(self, name: str | int) -> "Shape":
         """Raises ValueError if there can be no such member."""
         schema, types = self._only(), self.types
@@ -49,10 +56,9 @@ class Shape(NamedTuple):
             has_default = isinstance(fields[name], dict) and "default" in fields[name]
             absent = name not in self.required and not has_default
             return Shape(fields[name], self.root, self.may_be_absent or absent)
-        extra = schema.get("additionalProperties")
-        if (fields or extra is False) and not (extra or "patternProperties" in schema):
+        if self.is_closed:
             raise ValueError(unknown("field", name, fields) if fields else "it has no fields")
-        return Shape(extra, self.root, self.may_be_absent)
+        return Shape(schema.get("additionalProperties"), self.root, self.may_be_absent)
 
     def fits(self, wanted: "Shape", depth: int = 5) -> bool:
         """False only if no value but null, or an empty list, could have both shapes."""

@@ -12,7 +12,7 @@ from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MANIFEST_BYTES, check_size
 from reach_model import identity
-from reach_model.chain import Chain
+from reach_model.chain import Chain as Chain
 from reach_model.fields import (
     Amount,
     ConditionText,
@@ -190,6 +190,19 @@ def _parse(kind: str, name: str, body_json: str) -> Parsed:
     return model
 
 
+def parse_inline_chain(body_json: str, default_name: str) -> Chain:
+    """Its name may be left out."""
+    check_size("chain", body_json, MAX_MANIFEST_BYTES)
+    jsontext.check(body_json, "chain")
+    body = loads_unambiguous(body_json, "chain")
+    try:
+        chain = build("chain", {"name": default_name} | body if isinstance(body, dict) else body)
+    except FieldError as error:
+        raise ReachError("INVALID_DOCUMENT", str(error)) from None
+    assert isinstance(chain, Chain)
+    return chain
+
+
 def canonical(document: common_pb2.Document) -> common_pb2.Document:
     return to_document(document.kind, parse(document))
 
@@ -201,7 +214,7 @@ def concerns(document: common_pb2.Document) -> list[str]:
         return [model.target_skill]
     # A chain acts with its callers' rights and its owner sees the result, so its steps count.
     if isinstance(model, Chain):
-        return [model.name, model.skill_name, *model.called_skills]
+        return [*filter(None, (model.name, model.offers, model.compensate)), *model.called_skills]
     if isinstance(model, SkillDocument):
-        return [model.name, *model.aliases]
+        return [*filter(None, (model.name, model.compensate)), *model.aliases]
     return ["*"]

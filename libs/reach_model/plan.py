@@ -49,6 +49,8 @@ class Terms:
     input_schema: Schema | None = None
     output_schema: Schema | None = None
     handling: Handling | None = None
+    compensate: str = ""
+    chain_json: str = ""
 
 
 class Offer:
@@ -89,7 +91,8 @@ class Offer:
         return Terms(
             version=self.version,
             read_only=read_only,
-            repeatable=read_only or skill.idempotent,
+            # A chain's steps are repeated one by one, and never the whole.
+            repeatable=(read_only or skill.idempotent) and not skill.chain_json,
             read_timeout_ms=skill.read_timeout_ms,
             exclusive=skill.HasField("allow_parallel") and not skill.allow_parallel,
             require_permission=skill.require_permission,
@@ -98,6 +101,8 @@ class Offer:
             input_schema=inputs,
             output_schema=outputs,
             handling=None if handling == Handling() else handling,
+            compensate=skill.compensate,
+            chain_json=skill.chain_json,
         )
 
 

@@ -89,6 +89,10 @@ def _check_skill(skill: common_pb2.Skill) -> None:
         check_name(f"allowed caller of {what}", caller, pattern=True)
     for tag in skill.tags:
         check_name(f"tag of {what}", tag, pattern=True)
+    if skill.chain_json:
+        raise ReachError("INVALID_ARGUMENT", f"{what}: chain_json is set by the mesh alone")
+    if skill.compensate:
+        check_name(f"compensation of {what}", skill.compensate)
     for name in skill.depends_on:
         check_name(f"dependency of {what}", name)
     if 0 < skill.max_output_len < MIN_OUTPUT_LEN:

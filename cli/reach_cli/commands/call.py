@@ -1,6 +1,7 @@
 """`reach call`."""
 
 import asyncio
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.ids import new_id
 from agentreach.wire.retry import through_outages
 from reach_cli import options
+from reach_cli.commands import files
 from reach_cli.connection import Mesh, connect
 from reach_cli.following import follow_to_output
 from reach_cli.output import json_text, print_json, status
@@ -24,15 +26,19 @@ async def call(
     payload: options.Payload = None,
     context: options.Context = None,
     version: options.Version = "",
-    timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Bounds the task. Default: 15m.")
-    ] = None,
+    timeout: options.Timeout = None,
     key: Annotated[
         str, typer.Option(metavar="TEXT", help="Calls with the same key are one task.")
     ] = "",
     session: Annotated[
         str, typer.Option(metavar="NAME", help="Calls with the same name are a conversation.")
     ] = "",
+    file: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="Pass a file. Repeatable.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Download the task's files there.")
+    ] = None,
     reason: options.Reason = "",
     traceparent: Annotated[
         str, typer.Option(envvar="TRACEPARENT", metavar="W3C", help="The trace to join.")
@@ -54,8 +60,14 @@ async def call(
         reason=reason,
         traceparent=traceparent,
     )
+    if save and no_wait:
+        raise options.invalid("--save waits for the task; later, use `reach task download`")
+    if save:
+        files.make_folder(save)
     async with connect() as mesh:
-        submitting = asyncio.create_task(_submit(await mesh.acting_as(acting_as), request))
+        caller = await mesh.acting_as(acting_as)
+        request.files.extend(await files.upload(caller, file or ()))
+        submitting = asyncio.create_task(_submit(caller, request))
         try:
             # Shielded, because a task that was accepted must be known to be cancelled.
             task = await asyncio.shield(submitting)
@@ -73,6 +85,8 @@ async def call(
         except asyncio.CancelledError:
             await _cancel(mesh, (await submitting).task_id)
             raise
+        if not no_wait:
+            await files.offer(mesh, task.task_id, save, quietly=as_json)
 
 
 async def _submit(mesh: Mesh, request: executor_pb2.SubmitRequest) -> executor_pb2.Task:
@@ -87,3 +101,5 @@ async def _cancel(mesh: Mesh, task_id: str) -> None:
     task = (await mesh.ask(mesh.executor.CancelTask, request)).task
     warning = "(it had started, and may have taken effect)" if task.outcome_unknown else ""
     note(f"task {task_id}", status(plain(task)["state"]), warning)
+    if task.rollback_task_id:
+        note(f"it is being undone; see `reach task watch {task.rollback_task_id}`")

@@ -20,6 +20,7 @@ Columns = Mapping[str, Callable[[Item], Part]]
 DOCUMENTS = {
     "routes": "route",
     "policies": "policy",
+    "chains": "chain",
     "dictionary": "skill",
     "issuers": "issuer",
     "settings": "settings",
@@ -86,10 +87,18 @@ COLUMNS: dict[str, Columns] = {
         "REASON": lambda approval: brief(approval["reason"]),
         # In full: nobody should approve what they were not shown.
         "PAYLOAD": lambda approval: json_text(approval["payload"]),
+        "FILES": lambda approval: ", ".join(file["name"] for file in approval["files"]),
     },
     **dict.fromkeys(DOCUMENTS, _DESCRIBED),
     "routes": {**_RULE, "PRIORITY": _field("priority", "0"), **_CONDITION},
     "policies": {**_RULE, **_CONDITION},
+    "chains": {
+        "NAME": _field("name"),
+        "VERSION": _field("version"),
+        "SCOPE": _field("scope"),
+        "STEPS": lambda chain: brief(", ".join(step["name"] for step in chain["steps"])),
+        "DESCRIPTION": _DESCRIBED["DESCRIPTION"],
+    },
 }
 
 

@@ -10,7 +10,7 @@ from reach_cli.asking import answer_json, choices
 from reach_cli.connection import connect
 from reach_cli.following import follow_to_output
 from reach_cli.output import elapsed, json_text, local_time, print_facts, print_json, status
-from reach_cli.terminal import Part
+from reach_cli.terminal import Part, Styled, note
 from reach_model.plain import embedded, plain
 
 PayloadHash = Annotated[
@@ -40,6 +40,30 @@ async def cancel(
     request = executor_pb2.CancelTaskRequest(task_id=task_id, reason=reason)
     async with connect() as mesh:
         _show((await mesh.ask(mesh.executor.CancelTask, request)).task, as_json)
+
+
+async def resume(
+    task_id: options.TaskId,
+    acting_as: options.ActingAs = None,
+    timeout: options.Timeout = None,
+    reason: options.Reason = "",
+    as_json: options.AsJson = False,
+) -> None:
+    """Only its caller can. Steps whose effects stand are not repeated. Ctrl-C leaves it running."""
+    request = executor_pb2.SubmitRequest(
+        resume_task_id=task_id,
+        timeout_ms=0 if timeout is None else options.duration_ms(timeout, "--timeout"),
+        reason=reason,
+    )
+    async with connect() as mesh:
+        caller = await mesh.acting_as(acting_as)
+        task = (await caller.ask(caller.executor.Submit, request)).task
+        note(
+            json_text({"task_id": task.task_id})
+            if as_json
+            else Styled(f"task {task.task_id}", "dim")
+        )
+        await follow_to_output(mesh, task.task_id, as_json)
 
 
 async def reply(
@@ -106,8 +130,12 @@ def _show(task: executor_pb2.Task, as_json: bool) -> None:
         "waits for": ", ".join(f"reach approve {wait.task_id}" for wait in task.approvals),
         **{f"question {q.question_id}": f"{q.text} {choices(q)}" for q in task.questions},
         "session": task.session_id,
+        "input files": ", ".join(f"{f.name} ({f.size:,} bytes)" for f in task.input_files),
+        "files": ", ".join(f"{f.name} ({f.size:,} bytes)" for f in task.files),
         "error": task.error.reason and f"{task.error.reason}: {task.error.message}",
         "outcome": "unknown: it may have taken effect" if task.outcome_unknown else "",
         "output": task.output_json and json_text(embedded(task.output_json)),
+        "so far": task.partial_json and json_text(embedded(task.partial_json)),
+        "rollback": task.rollback_task_id,
     }
     print_facts(facts)

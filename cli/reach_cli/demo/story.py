@@ -14,8 +14,9 @@ from pathlib import Path
 from agentreach.v1 import audit_pb2, executor_pb2, registry_pb2
 from agentreach.wire.errors import ReachError
 from reach_cli.connection import Mesh, connect
+from reach_cli.demo.shop import shop
 from reach_cli.demo.stage import Analyst
-from reach_cli.following import EventDisplay, follow, print_outcome
+from reach_cli.following import EventDisplay, follow, follow_rollback, print_outcome
 from reach_cli.main import INTERRUPTED, run
 from reach_cli.output import elapsed
 from reach_cli.terminal import Styled, is_terminal, say
@@ -23,6 +24,7 @@ from reach_cli.terminal import Styled, is_terminal, say
 CALLER = ("--as", "report-agent", "--context", "mode=read_only")
 FORECAST = ("call", "sales.forecast", *CALLER, "--payload", '{"region": "south"}')
 SIMULATION = '{"region": "south", "target": 19000}'
+ORDER = '{"product": "teapot", "city": "Atlantis"}'
 KILL_AT_FRACTION = 0.4
 READING_PAUSE_S = 0.6
 PATIENCE_S = 60.0
@@ -48,11 +50,7 @@ class Story:
         _reach("preview", "sales.forecast", *CALLER)
 
         self._scene("A route allows it")
-        route = (files("reach_cli.demo") / "route.yaml").read_text()
-        Path("route.yaml").write_text(route)
-        _prompt("cat", "route.yaml")
-        for line in route.splitlines():
-            say(line)
+        _show_file("route.yaml")
         _reach("apply", "-f", "route.yaml")
         _reach(*FORECAST)
 
@@ -63,7 +61,14 @@ class Story:
         asyncio.run(self._freeze_an_agent())
         _reach("preview", "sales.forecast", *CALLER)
 
-        self._scene("It is all on record", "The three calls above were made in one trace.")
+        self._scene("A chain fails and is undone", "It waits for a person, then finds no courier.")
+        with shop.connect():
+            shop.register()
+            _show_file("order.yaml")
+            _reach("apply", "-f", "order.yaml")
+            asyncio.run(_order_to_nowhere())
+
+        self._scene("It is all on record", "The three sales calls above were made in one trace.")
         asyncio.run(self._wait_for_audit())
         _reach("audit", "list", "--trace", self._trace_id)
         _reach("audit", "verify")
@@ -126,6 +131,36 @@ class Story:
         async with connect() as mesh, asyncio.timeout(PATIENCE_S):
             while not (await mesh.ask(mesh.audit.Query, request)).records:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
+
+
+async def _order_to_nowhere() -> None:
+    _prompt("reach", "call", "shop.order", "--payload", ORDER)
+    request, display = (
+        executor_pb2.SubmitRequest(skill="shop.order", payload_json=ORDER),
+        EventDisplay(),
+    )
+    async with connect() as mesh, asyncio.TaskGroup() as deciding:
+
+        def on_event(event: executor_pb2.Event) -> None:
+            display.show(event)
+            for approval in event.state.approvals:
+                _prompt("reach", "approve", approval.task_id)
+                decision = executor_pb2.DecideRequest(task_id=approval.task_id, approve=True)
+                deciding.create_task(mesh.ask(mesh.executor.Decide, decision))
+
+        task = (await mesh.ask(mesh.executor.Submit, request)).task
+        ending = await follow(mesh, task.task_id, on_event)
+        display.end_line()
+        say(Styled(f"error: {ending.error.reason}:", "red"), ending.error.message)
+        await follow_rollback(mesh, ending.rollback_task_id)
+
+
+def _show_file(name: str) -> None:
+    text = (files("reach_cli.demo") / name).read_text()
+    Path(name).write_text(text)
+    _prompt("cat", name)
+    for line in text.splitlines():
+        say(line)
 
 
 async def _online(mesh: Mesh) -> set[str]:

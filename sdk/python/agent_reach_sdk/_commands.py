@@ -93,6 +93,12 @@ def question(
     return command, len(text) + len(schema_json)
 
 
+def resume(task_id: str, timeout_ms: int | None, reason: str | None, sync_wait_ms: int) -> Command:
+    command, _ = submit("-", None, None, timeout_ms, None, reason, None, sync_wait_ms)
+    command.submit.skill, command.submit.resume_task_id = "", checked_id(task_id)
+    return command
+
+
 def get(task_id: str, wait_ms: int = 0, *, whole: bool = False) -> Command:
     request = executor_pb2.GetTaskRequest(
         task_id=checked_id(task_id), wait_ms=wait_ms, whole_output=whole

@@ -1,5 +1,6 @@
 """Reads a function's signature into a manifest and a way to call it."""
 
+import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -28,6 +29,8 @@ class Handler:
         described = {"description": inspect.getdoc(function) if inspect.isroutine(function) else ""}
         if "input_schema_json" not in fields:
             described["input_schema"] = schema
+        if not (self.streams or {"output_schema", "output_schema_json"} & fields.keys()):
+            described["output_schema"] = _declared_output(function)
         self.capability = Capability(name, **{**described, **fields})
 
     @property
@@ -68,12 +71,31 @@ class Handler:
 
         # Only these hints are resolved: the others may name types that exist for checkers alone.
         written = {p.name: Any if p.annotation is p.empty else p.annotation for p in named}
-        scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
-        holder = SimpleNamespace(__annotations__=written)
-        hints = typing.get_type_hints(holder, scope, include_extras=True)
+        hints = _resolved(function, written)
         arguments = Arguments(hints, {p.name: p.default for p in named}, open_ended=open_ended)
         self._parse = arguments.parse
         return arguments.schema
+
+
+def _resolved(function: Callable[..., Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+    holder = SimpleNamespace(__annotations__=written)
+    return typing.get_type_hints(holder, scope, include_extras=True)
+
+
+def _declared_output(function: Callable[..., Any]) -> Any:
+    """The schema of a return hint that names its fields, if it has one."""
+    try:
+        hint = _resolved(function, {"hint": inspect.signature(function).return_annotation})["hint"]
+    except (NameError, TypeError):  # The hint is for checkers alone.
+        return None
+    is_typed_dict = hasattr(hint, "__required_keys__")
+    if not (is_typed_dict or dataclasses.is_dataclass(hint) or hasattr(hint, "model_fields")):
+        return None
+
+    from agent_reach_sdk._schemas import returned_schema
+
+    return returned_schema(hint)
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -3,9 +3,10 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Iterator
+from pathlib import Path
 from typing import Any, Protocol, Self
 
-from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk import _blocking, _commands, _files
 from agent_reach_sdk._commands import CallError
 from agent_reach_sdk._events import (
     STATUSES,
@@ -16,6 +17,7 @@ from agent_reach_sdk._events import (
     parse_event,
     parse_questions,
 )
+from agent_reach_sdk._files import File, StrPath
 from agent_reach_sdk._link import Link
 from agentreach.v1 import executor_pb2, router_pb2
 from agentreach.v1.executor_pb2 import TASK_STATE_SUCCEEDED, Command, Reply
@@ -34,6 +36,8 @@ class Line(Protocol):
     @property
     def link(self) -> Link: ...
     def ask(self, command: Command, size: int = 0) -> Awaitable[Reply]: ...
+    def folder(self) -> Path:
+        """Where downloads go by default."""
 
 
 async def cancel_task(link: Link, task_id: str, reason: str | None) -> executor_pb2.Task:
@@ -114,8 +118,23 @@ class _Handle:
         return parse_questions(self._task.questions) if self._asked is None else self._asked
 
     @property
+    def files(self) -> dict[str, File]:
+        """What its handler has attached, by name."""
+        return _files.by_name(self._task.files)
+
+    @property
     def session_id(self) -> str | None:
         return self._task.session_id or None
+
+    @property
+    def partial(self) -> Any:
+        """Of a chain that did not succeed, its steps' outputs; of a rollback, its report."""
+        return jsontext.loads(self._task.partial_json or "null", "partial result")
+
+    @property
+    def rollback_task_id(self) -> str | None:
+        """The task that undoes what this one did."""
+        return self._task.rollback_task_id or None
 
     @property
     def error(self) -> ReachError | None:
@@ -202,6 +221,26 @@ class _Handle:
             raise CallError.from_proto(error.to_proto()) from None
         self._update(response.task)
 
+    async def _rollback(self) -> executor_pb2.Task | None:
+        await self._refresh()
+        rollback_id = self._task.rollback_task_id
+        return (
+            _commands.task_of(await self._line.ask(_commands.get(rollback_id)))
+            if rollback_id
+            else None
+        )
+
+    async def _resume(self, timeout_ms: int | None, reason: str | None) -> executor_pb2.Task:
+        command = _commands.resume(self.task_id, timeout_ms, reason, _commands.DEFAULT_SYNC_WAIT_MS)
+        return _commands.task_of(await self._line.ask(command))
+
+    async def _download(self, name: str, to: StrPath | None) -> Path:
+        # Until the task ends, a later attempt may replace the file.
+        await self._wait(None)
+        if name not in self.files:
+            self._result()  # Its failure says more than that the file is missing.
+        return await _files.download(self._line.link, name, self.files, to or self._line.folder())
+
     async def _cancel(self, reason: str | None) -> None:
         self._update(await cancel_task(self._line.link, self.task_id, reason))
 
@@ -227,12 +266,22 @@ class AsyncTask(_Handle):
                 after = self._heard(event)
                 yield event
 
+    async def download(self, name: str, to: StrPath | None = None) -> Path:
+        return await self._download(name, to)
+
     async def wait_question(self, timeout: float | None = None) -> Question | None:
         return await self._wait_question(timeout)
 
     async def reply(self, answer: object, question: Question | None = None) -> Self:
         await self._reply(answer, question)
         return self
+
+    async def rollback(self) -> Self | None:
+        found = await self._rollback()
+        return None if found is None else type(self)(self._line, found)
+
+    async def resume(self, *, timeout_ms: int | None = None, reason: str | None = None) -> Self:
+        return type(self)(self._line, await self._resume(timeout_ms, reason))
 
     async def refresh(self) -> Self:
         await self._refresh()
@@ -270,6 +319,14 @@ class Task(_Handle):
                 after = self._heard(event)
                 yield event
 
+    def download(self, name: str, to: StrPath | None = None) -> Path:
+        """Waits for the task to end, saves the file of that name and returns where.
+
+        `to` is a file to replace, or a folder, in which nothing is overwritten. By default it is
+        the current folder; in a handler, one that is deleted when the handler returns.
+        """
+        return _blocking.run(self._line.link.loop, self._download(name, to))
+
     def wait_question(self, timeout: float | None = None) -> Question | None:
         """Returns an open question once there is one, or None when the task has ended."""
         return _blocking.run(self._line.link.loop, self._wait_question(timeout))
@@ -281,6 +338,16 @@ class Task(_Handle):
         """
         _blocking.run(self._line.link.loop, self._reply(answer, question))
         return self
+
+    def rollback(self) -> Self | None:
+        """The task that undoes this one, if it has ended and left anything to undo."""
+        found = _blocking.run(self._line.link.loop, self._rollback())
+        return None if found is None else type(self)(self._line, found)
+
+    def resume(self, *, timeout_ms: int | None = None, reason: str | None = None) -> Self:
+        """Continues a chain that did not succeed, as a new task. A repeat gives the same task."""
+        resumed = _blocking.run(self._line.link.loop, self._resume(timeout_ms, reason))
+        return type(self)(self._line, resumed)
 
     def refresh(self) -> Self:
         _blocking.run(self._line.link.loop, self._refresh())

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
+import msgspec
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
@@ -31,6 +32,19 @@ def schema_of(hint: Any, *, output: bool = False) -> dict[str, Any]:
 def parser_of(hint: Any) -> Callable[[str], Any]:
     """Reads JSON text as a value of the type."""
     return pydantic.TypeAdapter(hint).validate_json
+
+
+def returned_schema(hint: Any) -> dict[str, Any] | None:
+    """Describes the hint as the library that will encode its values does. None if it cannot."""
+    try:
+        if hasattr(hint, "model_fields"):
+            return dict(
+                hint.model_json_schema(False, schema_generator=_Plain, mode="serialization")
+            )
+        schema = msgspec.json.schema(hint)
+    except (TypeError, NameError, pydantic.PydanticUserError):
+        return None
+    return dict(schema["$defs"][schema["$ref"].rpartition("/")[2]], **{"$defs": schema["$defs"]})
 
 
 class Arguments:

@@ -71,11 +71,7 @@ class Worker:
         for recall in response.recalls:
             self._recall(stream, (recall.task_id, recall.attempt))
         for cancel in response.cancels:
-            key = (cancel.task_id, cancel.attempt)
-            if key in held:
-                held.pop(key).cancel()
-            elif key not in self._ran:
-                self._never_run.add(key)
+            self._cancel(stream, (cancel.task_id, cancel.attempt))
 
     def stream_ended(self, stream: AttachStream) -> None:
         self.streams = [other for other in self.streams if other is not stream]
@@ -128,6 +124,16 @@ class Worker:
         elif key not in self._ran:
             self._refuse(stream, key, agent_pb2.REFUSAL_NOT_RECEIVED)
 
+    def _cancel(self, stream: AttachStream, key: Key) -> None:
+        """The mesh compensates a write only once it has heard that the attempt is over."""
+        if (attempt := self.held.pop(key, None)) is not None:
+            if attempt.ended and attempt.stream is None and attempt.unacked:
+                stream.outgoing.put(*attempt.unacked[-1])  # Its result may never have arrived.
+            attempt.cancel()
+        elif key not in self._ran:
+            self._never_run.add(key)
+            stream.outgoing.put(Report(task_id=key[0], attempt=key[1], stopped=True))
+
     def _refuse(self, stream: AttachStream, key: Key, refusal: agent_pb2.Refusal.ValueType) -> None:
         self._never_run.add(key)
         self.refused_at = time.monotonic()
@@ -168,13 +174,15 @@ class Worker:
         self._finish(attempt, outcome)
 
     def _finish(self, attempt: Attempt, outcome: Outcome | None) -> None:
-        if outcome is not None:
-            if not attempt.cancelled:
-                attempt.report(*outcome)
-            elif self.streams:  # Sent once, for the audit record.
-                attempt.number(outcome[0])
-                (attempt.stream or self.streams[-1]).outgoing.put(*outcome)
+        if outcome is not None and not attempt.cancelled:
+            attempt.report(*outcome)
+        elif self.streams:  # Sent once, for the audit record and for a rollback.
+            report, size = outcome or (Report(stopped=True), 0)
+            attempt.number(report)
+            (attempt.stream or self.streams[-1]).outgoing.put(report, size)
         attempt.ended = True
+        if attempt.scratch is not None:
+            self._loop.run_in_executor(None, attempt.scratch.cleanup)
         self.running.remove(attempt)
         self._slots.release(attempt)
         if attempt.waiters:

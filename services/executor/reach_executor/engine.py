@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from agentreach.wire.errors import ReachError
@@ -18,6 +18,7 @@ from reach_executor.journal import Journal
 from reach_executor.live import Live
 from reach_executor.store.writer import Commit, Write
 from reach_executor.telemetry import Telemetry
+from reach_model.chain import CHAIN_ENDPOINT
 
 # Tasks that just ended stay in memory for the watcher or poller that is about to ask.
 ENDED_BYTES = 8 * MIB
@@ -27,6 +28,11 @@ _TICK = inputs.Tick()
 class Transport(Protocol):
     def dispatch(self, live: Live, payload_json: str) -> None: ...
     def abort(self, task_id: str, attempt: Attempt) -> None: ...
+
+
+class ChainRunner(Transport, Protocol):
+    def adopt(self, lives: Sequence[Live], ended_steps: Iterable[Task]) -> None: ...
+    def ended(self, live: Live, change: Change) -> None: ...
 
 
 class Placer(Protocol):
@@ -41,6 +47,7 @@ class Engine:
     scheduler: Placer
     attached: Transport
     endpoints: Transport
+    chains: ChainRunner
 
     def __init__(self, journal: Journal, fleet: Fleet, quota: Quota, telemetry: Telemetry) -> None:
         self.telemetry = telemetry
@@ -117,6 +124,8 @@ class Engine:
             if live.children and task.phase != SUCCEEDED:
                 for child in list(live.children.values()):
                     self.apply(child, inputs.Cancel("the task above it ended"))
+            if task.part:
+                self.chains.ended(live, change)
             if change.notify_scheduler:
                 self._notify(notices.of_failure(task, new_id(), change.now_us))
             return
@@ -236,7 +245,9 @@ class Engine:
             self._transport(attempt).dispatch(live, change.dispatch)
 
     def _transport(self, attempt: Attempt) -> Transport:
-        return self.endpoints if attempt.endpoint else self.attached
+        if not attempt.endpoint:
+            return self.attached
+        return self.chains if attempt.endpoint == CHAIN_ENDPOINT else self.endpoints
 
     def _retire(self, live: Live) -> None:
         task = live.task

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from prometheus_client import REGISTRY
 
-from agentreach.v1 import executor_pb2, registry_pb2
+from agentreach.v1 import executor_pb2, files_pb2, registry_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
 from agentreach.wire.retry import through_outages
@@ -18,9 +18,13 @@ from reach_executor.api.reading import Reading
 from reach_executor.api.service import ExecutorService
 from reach_executor.api.steering import Steering
 from reach_executor.api.submitting import Submitting
+from reach_executor.chains import Chains
 from reach_executor.core import notices
 from reach_executor.core.fleet import Fleet
 from reach_executor.engine import Engine
+from reach_executor.files.access import FileAccess
+from reach_executor.files.service import FileService
+from reach_executor.files.vault import Vault
 from reach_executor.gate import Gate
 from reach_executor.holdings import Quota
 from reach_executor.journal import Journal
@@ -83,6 +87,8 @@ class Executor:
         steering = Steering(engine, journal, lookup)
 
         engine.scheduler, engine.attached, engine.endpoints = scheduler, attached, self._endpoints
+        self._chains = Chains(engine, scheduler, plans, gate, view.authenticator, database)
+        engine.chains = self._chains
         engine.on_breaker = lambda: plans.report_ejected(fleet.ejected())
         journal.on_outbox = outbox.added
         plans.on_change = scheduler.plans_changed
@@ -95,6 +101,11 @@ class Executor:
             ExecutorService(
                 self._submitting, Reading(lookup), steering, attached, journal, database
             ),
+        )
+        self._vault = vault = Vault(database, settings.file_location, settings.max_file_bytes)
+        self._server.add(
+            files_pb2.DESCRIPTOR.services_by_name["FileService"],
+            FileService(vault, FileAccess(lookup, database), lookup, engine, journal, outbox),
         )
         health.watch("database", lambda: (problem := journal.problem) and problem.message)
         health.watch("rules", plans.problem)
@@ -120,6 +131,7 @@ class Executor:
                 self._ownership.watch_peers(),
                 self._tidy(),
                 self._prune(),
+                self._vault.keep_swept(),
             )
         )
         try:
@@ -138,7 +150,7 @@ class Executor:
 
     async def _hand_over(self) -> None:
         """Leaves the tasks in the store for a peer, or the next start, to adopt at once."""
-        self._submitting.draining = True
+        self._submitting.draining = self._chains.draining = True
         await self._endpoints.drain(DRAIN_S)
         self._engine.stopped = True
         with suppress(TimeoutError, ReachError):

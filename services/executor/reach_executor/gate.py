@@ -45,7 +45,7 @@ class Gate:
         task.fallback_action = decision.grants[0].fallback_action
         return decision.grants
 
-    def make_room(self, task: Task, grants: Sequence[Grant]) -> None:
+    def make_room(self, task: Task, grants: Sequence[Grant], *, within_quota: bool = False) -> None:
         if problem := self._journal.problem:
             raise problem
         if self._outbox.full:
@@ -56,7 +56,8 @@ class Gate:
         ):
             message = "the rules may be out of date, so writes wait for the registry and router"
             raise ReachError("UNAVAILABLE", message, retryable=True)
-        self._quota.check(task)
+        if not within_quota:
+            self._quota.check(task)
         first = grants[0] if grants else None
         if first and (first.terms.rate_limit or first.caller_rate_limit):
             caller, rate = task.request.caller.subject, first.terms.rate_limit

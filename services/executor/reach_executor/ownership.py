@@ -16,10 +16,11 @@ from reach_executor.engine import Engine
 from reach_executor.journal import Journal
 from reach_executor.live import Live
 from reach_executor.outbox import Outbox
-from reach_executor.store import owners, queries
+from reach_executor.store import chain_queries, owners, queries
 from reach_executor.store.schema import RESIGNED
 from reach_executor.store.writer import Fenced
 from reach_executor.transports.attached import Attached
+from reach_model.chain import CHAIN_ENDPOINT
 from reach_server import logs
 from reach_server.sql import Database
 
@@ -92,12 +93,16 @@ class Ownership:
         for first in range(0, len(ids), LOAD_BATCH):
             load = partial(queries.unfinished, ids=ids[first : first + LOAD_BATCH])
             tasks += await persist(database.read, load)
-        self._resume(tasks)
+        chain_ids = [task.id for task in tasks if task.part and task.part.flow_json]
+        steps = await persist(
+            database.read, partial(chain_queries.ended_steps, chain_ids=chain_ids)
+        )
+        self._resume(tasks, steps)
         await persist(self._outbox.recount)
         metrics.ADOPTED.inc(len(tasks))
         logs.info("adopted", peer=peer.id, tasks=len(tasks))
 
-    def _resume(self, tasks: list[Task]) -> None:
+    def _resume(self, tasks: list[Task], ended_steps: list[Task]) -> None:
         engine = self._engine
         tasks.sort(key=lambda task: task.request.origin.depth if task.request.origin else 0)
         lives = [Live(task, task) for task in tasks]
@@ -105,9 +110,12 @@ class Ownership:
             engine.add(live)
         for live in lives:
             engine.resume(live)
+        engine.chains.adopt(lives, ended_steps)
         for live in lives:
             attempt = live.task.running_attempt
-            if attempt and attempt.endpoint:
+            if attempt and attempt.endpoint == CHAIN_ENDPOINT:
+                engine.chains.dispatch(live, live.task.payload_json)
+            elif attempt and attempt.endpoint:
                 engine.apply(live, inputs.Lost(attempt.number, "its executor stopped mid-call"))
             elif attempt:
                 self._attached.recall(live, REATTACH_MS)

@@ -42,10 +42,13 @@ def check_declaration(agent: Agent, caller: Caller) -> None:
     if agent.heartbeat_interval_ms > MAX_HEARTBEAT_MS:
         raise ReachError("INVALID_ARGUMENT", "the heartbeat interval must be at most one hour")
     check_id("instance_id", agent.instance_id)
-    for skill in agent.skills:
-        if not may_provide(caller, skill.name):
+    # A compensation runs with the caller's rights, so an agent cannot name another's skill.
+    for name in (
+        name for skill in agent.skills for name in (skill.name, skill.compensate or skill.name)
+    ):
+        if not may_provide(caller, name):
             message = (
-                f"the token of {caller.subject!r} may not provide the skill {skill.name!r}; "
+                f"the token of {caller.subject!r} may not provide the skill {name!r}; "
                 f"issue one with `reach token {caller.subject} --provides PATTERN`"
             )
             raise ReachError("PERMISSION_DENIED", message)
@@ -95,7 +98,10 @@ def check_conflicts(
     agent: Agent, declared: Iterable[Skill], caller: Caller, catalog: Catalog
 ) -> None:
     """Processes of one agent never conflict: that is an upgrade under way."""
+    chains = {chain.skill_name for chain in catalog.chains.values()}
     for skill in declared:
+        if skill.name in chains:
+            raise ReachError("SKILL_CONFLICT", f"{skill.name!r} is the name of a chain")
         version = skills.version_of(agent, skill)
         for key, (rival, theirs, _) in catalog.offers.get(skill.name, {}).items():
             if (

@@ -51,6 +51,7 @@ class Catalog:
         self.drained: set[str] = set()
         self.shards: dict[str, dict[DocumentId, Document]] = {}
         self.dictionary: dict[str, documents.SkillDocument] = {}
+        self.chains: dict[str, documents.Chain] = {}
         self.issuers: dict[str, documents.Issuer] = {}
         self.settings: dict[str, documents.Settings] = {}
         self.retired_keys: set[str] = set()
@@ -175,6 +176,7 @@ class Catalog:
             self._publish(TOPIC_TRUST, f"{keys.DOCUMENTS}{kind}/{name}", document=document)
         tables: dict[str, dict[str, Any]] = {
             "skill": self.dictionary,
+            "chain": self.chains,
             "issuer": self.issuers,
             "settings": self.settings,
         }

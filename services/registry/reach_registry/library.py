@@ -13,6 +13,7 @@ from reach_model import documents
 from reach_model.identity import Caller
 from reach_registry import keys
 from reach_registry.catalog import Catalog, DocumentId
+from reach_registry.chains import with_compiled_chains
 from reach_registry.grants import operates
 from reach_registry.mirror import Mirror
 from reach_registry.outbox import Outbox
@@ -48,7 +49,7 @@ class Library:
 
         def decide(write: Write) -> list[DocumentChange]:
             changes, changed = [], {}
-            for (kind, name), after in wanted.items():
+            for (kind, name), after in with_compiled_chains(wanted, self._catalog).items():
                 before = self._stored(kind, name)
                 if before != after:
                     if before and not operates(caller, before):

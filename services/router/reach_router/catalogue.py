@@ -7,6 +7,7 @@ from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.operations import LOCAL_SEPARATOR, tool_of
+from reach_model.chain import Chain, chain_provider
 from reach_model.documents import Policy, Route, SkillDocument, parse, to_document
 from reach_model.names import NameIndex, discard
 from reach_model.skills import name_problem
@@ -38,6 +39,7 @@ class Catalogue:
         # The names of local tools, by the agent that they are private to.
         self.local: dict[str, set[str]] = {}
         self._offered_by: dict[str, dict[str, list[str]]] = {}
+        self._chains: dict[str, str] = {}  # the skill that each document offers
         self._in_order: list[str] | None = None
 
     def apply(self, changes: Iterable[Change]) -> Impact:
@@ -113,7 +115,7 @@ class Catalogue:
             case "drained_agent_id":
                 self.drained.add(entry.drained_agent_id)
                 self._touch_agent(entry.drained_agent_id, impact)
-            case "document" if entry.document.kind in ("route", "policy", "skill"):
+            case "document" if entry.document.kind in ("route", "policy", "skill", "chain"):
                 self._add_document(entry.key, entry.document, impact)
 
     def _remove(self, entry: registry_pb2.Entry, impact: Impact) -> None:
@@ -136,6 +138,8 @@ class Catalogue:
                     impact.rules.append(rule)
                 elif entry.document.kind == "skill":
                     self._remove_skill_document(entry.document.name, impact)
+                elif chain := self._chains.pop(entry.key, None):
+                    self._touch(chain, impact, declarations=True).remove_provider(entry.key)
 
     def _touch_agent(self, agent_id: str, impact: Impact) -> None:
         for offered in self._offered_by.get(agent_id, {}).values():
@@ -151,6 +155,10 @@ class Catalogue:
         if isinstance(model, Route | Policy):
             self.rules.add(key, StoredRule(model, document))
             impact.rules.append(model)
+        elif isinstance(model, Chain):
+            self._chains[key] = model.skill_name
+            supply = self._touch(model.skill_name, impact, declarations=True)
+            supply.add_provider(key, chain_provider(model.name), model.to_skill())
         elif isinstance(model, SkillDocument):
             self._touch(model.name, impact, declarations=True).document = model
             for alias in model.aliases:

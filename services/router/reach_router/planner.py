@@ -58,6 +58,7 @@ class Planner:
             listing.skill.name = tool_of(name)
         if not self._operates(name):
             listing.skill.ClearField("allowed_callers")
+            listing.skill.ClearField("chain_json")
         return listing
 
     def listed_declaration(self, name: str) -> int | None:

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+import grpc
 import sqlalchemy as sa
 
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
@@ -52,6 +53,7 @@ class Peer:
 
     stub: "ExecutorServiceAsyncStub"
     metadata: Metadata
+    channel: grpc.aio.Channel
 
 
 class Lookup:
@@ -62,7 +64,7 @@ class Lookup:
         self._address = address
         self._by_id = Loader(database, queries.by_ids)
         self._by_key = Loader(database, queries.by_keys)
-        self._outputs = Loader(database, queries.outputs)
+        self._outputs = Loader(database, queries.last_events)
         self._ownerless = 0  # requests that are waiting to look again
 
     async def read(self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
@@ -82,9 +84,10 @@ class Lookup:
             return await self._by_key.get(key)
 
     async def with_output(self, ended: Task, asker: Asker) -> Task:
-        if ended.phase == SUCCEEDED:
+        if ended.phase == SUCCEEDED or ended.part:
             async with asker.turn():
-                ended.output_json = await self._outputs.get(ended.id) or ""
+                if end := await self._outputs.get(ended.id):
+                    ended.output_json, ended.ending = end.output_json, end.ending
         return ended
 
     async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
@@ -101,10 +104,12 @@ class Lookup:
     ) -> T | None:
         """None, after a pause, if the owner is gone and the task must be looked for again."""
         if found.owner_address and found.owner_address != self._address:
-            stub = ExecutorServiceStub(self._peers.channel(found.owner_address))
+            channel = self._peers.channel(found.owner_address)
             try:
                 with reach_errors("the executor that owns the task"):
-                    return await ask(Peer(stub, bearer(asker.token)))
+                    return await ask(
+                        Peer(ExecutorServiceStub(channel), bearer(asker.token), channel)
+                    )
             except ReachError as error:
                 if not is_outage(error):
                     raise

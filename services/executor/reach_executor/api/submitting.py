@@ -9,12 +9,14 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MAX_SYNC_WAIT_MS
+from reach_executor.api.chain_calls import ChainCall, ChainCalls
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer
 from reach_executor.api.reading import Reading
-from reach_executor.core import admission, approvals, inputs, questions
+from reach_executor.core import admission, approvals, files, inputs, questions
 from reach_executor.core.task import Task
 from reach_executor.core.transitions import NEVER
 from reach_executor.engine import Engine
+from reach_executor.files.access import FileAccess
 from reach_executor.gate import Gate
 from reach_executor.live import Live, Reply
 from reach_executor.plans import Plans
@@ -44,14 +46,18 @@ class Submitting:
         self._gate = gate
         self._lookup = lookup
         self._reading = Reading(lookup)
+        self._chain_calls = ChainCalls(plans, gate, lookup)
         self._database = database
+        self._files = FileAccess(lookup, database)
         self.draining = False
 
     def submit_at_once(
         self, request: executor_pb2.SubmitRequest, caller: Caller, reply: Reply
     ) -> bool:
         """The usual case, without a coroutine. After False or a reply of None, call `submit`."""
-        if request.session_id or request.HasField("question"):
+        if request.session_id or request.files or request.HasField("question"):
+            return False
+        if request.chain_json or request.resume_task_id:
             return False
         plan = self._plans.get(caller, request.skill[: admission.MAX_NAME_CHARS]).plan
         if plan is None:
@@ -76,13 +82,19 @@ class Submitting:
         """Every case: an unknown plan, a parent elsewhere, a repeat, a refusal."""
         if request.parent_token and (forwarded := await self._at_parent(request, asker)):
             return forwarded
+        chain = None
+        if request.chain_json or request.resume_task_id:
+            chain = await self._chain_calls.read(request, asker)
+            request = chain.request
         if request.HasField("question"):
             request = questions.as_call(request)
         task = admission.unchecked_task(request, asker.caller, new_id(), time.time_ns() // 1000)
         try:
             while True:
                 task = self._new_task(request, asker.caller)
-                if outcome := await self._admit(task, request, asker):
+                if chain:
+                    chain.prepare(task)
+                if outcome := await self._admit(task, request, asker, chain):
                     return outcome
         except ReachError as error:
             if error is not SHUTTING_DOWN:
@@ -90,19 +102,24 @@ class Submitting:
             raise
 
     async def _admit(
-        self, task: Task, request: executor_pb2.SubmitRequest, asker: Asker
+        self, task: Task, request: executor_pb2.SubmitRequest, asker: Asker, chain: ChainCall | None
     ) -> Task | executor_pb2.Task | None:
         """None if another request took the key meanwhile."""
+        task.files = files.given(request.files)
         known = await self._with_same_key(task, asker)
         if known and known.request.caller.subject == asker.caller.subject:
             return await self._join(known, task, request.wait_ms, asker)
-        grants = () if request.HasField("question") else await self._authorize(task, asker)
+        grants = () if request.HasField("question") else await self._authorize(task, asker, chain)
         if known:
             return await self._join(known, task, request.wait_ms, asker)
         if request.session_id:
             task.history, task.preferred = await self._lookup.read(
                 asker, partial(queries.conversation, task=task)
             )
+        if task.files:
+            if any(grant.terms.chain_json for grant in grants):
+                raise ReachError("INVALID_ARGUMENT", "a chain takes no files, as no step gets them")
+            await self._files.pass_to(task.id, request.files, asker)
         self._parent(request, asker.caller)  # It may have ended while we waited.
         answered = asyncio.get_running_loop().create_future()
         self._start(task, grants, request, partial(settle, answered))
@@ -111,8 +128,12 @@ class Submitting:
             raise outcome
         return outcome
 
-    async def _authorize(self, task: Task, asker: Asker) -> Sequence[Grant]:
+    async def _authorize(
+        self, task: Task, asker: Asker, chain: ChainCall | None
+    ) -> Sequence[Grant]:
         """Refuses only on a plan that has caught up with the registry."""
+        if chain and (own := await self._chain_calls.own_grants(chain, task, asker)):
+            return own
         name = task.request.requested
         plan = self._plans.get(asker.caller, name).plan
         if plan and not isinstance(grants := self._gate.authorize(task, plan), ReachError):

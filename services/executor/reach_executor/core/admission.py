@@ -11,6 +11,7 @@ import msgspec
 from agentreach.v1 import executor_pb2
 from agentreach.wire import jsontext, limits
 from agentreach.wire.errors import ReachError
+from reach_executor.core import files
 from reach_executor.core.task import Origin, Request, Task
 from reach_model.decision import Call
 from reach_model.identity import Caller
@@ -55,7 +56,7 @@ def new_task(
         sampled = sampler is None or sampler(trace_id)
     if parent is not None:
         assert parent.attempt is not None
-        origin = _origin_below(parent)
+        origin = origin_below(parent)
         read_only |= parent.request.read_only or parent.attempt.read_only
         inherited_ms = now_ms + parent.deadline_ms - (parent.paused_at_ms or now_ms)
         deadline_ms = min(deadline_ms, inherited_ms) if timeout_ms else inherited_ms
@@ -146,9 +147,10 @@ def check_same_request(known: Task, again: Task) -> None:
     for what, first, second in (
         ("skill", known.request.requested, again.request.requested),
         ("session_id", known.request.session_id, again.request.session_id),
+        ("set of files", files.contents(known.files), files.contents(again.files)),
         ("version", known.request.version, again.request.version),
-        ("payload", _canonical(known.payload_json), _canonical(again.payload_json)),
-        ("context", _canonical(known.request.context_json), _canonical(again.request.context_json)),
+        ("payload", canonical(known.payload_json), canonical(again.payload_json)),
+        ("context", canonical(known.request.context_json), canonical(again.request.context_json)),
     ):
         if first != second:
             message = f"this idempotency key was used with another {what}, by task {known.id}"
@@ -171,7 +173,7 @@ def _is_read_only(context_json: str) -> bool:
     return context.get("mode") == "read_only"
 
 
-def _origin_below(parent: Task) -> Origin:
+def origin_below(parent: Task) -> Origin:
     above = parent.request.origin
     if above is None:
         return Origin(parent.id, parent.id, 1, parent.request.caller)
@@ -182,11 +184,11 @@ def _origin_below(parent: Task) -> Origin:
 
 def _nested_key(parent_id: str, submit: executor_pb2.SubmitRequest, payload: str) -> bytes:
     """Belongs to the parent task and no caller, because a replay may run on another agent."""
-    names = (submit.skill, submit.version, submit.session_id)
-    parts = (*names, _canonical(payload), _canonical(submit.context_json))
+    names = (submit.skill, submit.version, files.contents(submit.files), submit.session_id)
+    parts = (*names, canonical(payload), canonical(submit.context_json))
     digest = hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
     return f"\n{parent_id}/{digest}/{submit.occurrence}".encode()
 
 
-def _canonical(json_text: str) -> bytes:
+def canonical(json_text: str) -> bytes:
     return msgspec.json.encode(jsontext.loads(json_text or "{}"), order="sorted")

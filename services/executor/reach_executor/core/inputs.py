@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from reach_executor.core.task import Failure, Wait
+from reach_executor.core.task import Failure, File, Wait
 from reach_model.decision import Grant
 from reach_model.identity import Caller
 from reach_model.plan import Provider
@@ -70,6 +70,10 @@ class Lost(AboutAttempt, frozen=True):
     why: str
 
 
+class FileAttached(AboutAttempt, frozen=True):
+    file: File
+
+
 class Reported(AboutAttempt, frozen=True):
     sequence: int  # 0 from a transport that never repeats itself
 
@@ -105,6 +109,12 @@ class Misbehaved(Reported, frozen=True):
     failure: Failure
 
 
+class GaveUp(AboutAttempt, frozen=True):
+    """A chain cannot go on."""
+
+    failure: Failure
+
+
 # From people, other tasks and the clock.
 
 
@@ -121,6 +131,12 @@ class Decided(Input, frozen=True):
 class Answered(Input, frozen=True):
     by: str
     answer_json: str
+
+
+class Settled(Input, frozen=True):
+    """An agent reported what a person would otherwise have to confirm."""
+
+    output_json: str
 
 
 class WaitsBelow(Input, frozen=True):

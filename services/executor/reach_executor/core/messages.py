@@ -6,7 +6,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from agentreach.v1 import common_pb2, executor_pb2
+from reach_executor.core import files
 from reach_executor.core.admission import parent_proof, span_of
+from reach_executor.core.chain_state import Ending
 from reach_executor.core.task import (
     AnyEvent,
     AttemptStarted,
@@ -49,13 +51,21 @@ def task_fields(task: Task, *, whole: bool = False) -> Fields:
         fields["parent_task_id"] = request.origin.parent_id
     if task.failure and task.ended_at_us:
         fields["error"], fields["outcome_unknown"] = error(task.failure), task.outcome_unknown
+        fields |= _ending_fields(task.ending, task.part.rollback_id if task.part else "")
     if task.progress:
         fields["progress"] = {"fraction": task.progress[0], "message": task.progress[1]}
+    if task.files or task.attachments:
+        fields["input_files"] = [files.message(file, task.id) for file in task.files]
+        fields["files"] = [files.message(file, task.id) for file in task.attachments]
     if task.waits:
         fields |= _waits_fields(task.waits)
     if request.session_id:
         fields["session_id"] = request.session_id
     return fields
+
+
+def _ending_fields(ending: Ending | None, rollback_id: str) -> Fields:
+    return {"partial_json": ending and ending.partial_json, "rollback_task_id": rollback_id}
 
 
 def _cut(output_json: str, limit: int) -> Fields:
@@ -93,6 +103,9 @@ def dispatch_fields(task: Task, payload_json: str, now_ms: int) -> Fields:
     if request.session_id:
         fields["session_id"] = request.session_id
         fields["history"] = [asdict(turn) for turn in task.history]
+    if task.files or task.attachments:
+        fields["files"] = [files.message(file, task.id) for file in task.files]
+        fields["attachments"] = [files.message(file, task.id) for file in task.attachments]
     if attempt.version:
         fields["version"] = attempt.version
     return fields
@@ -162,6 +175,7 @@ def events_page(
                 "error": event.failure and error(event.failure),
                 "outcome_unknown": event.outcome_unknown,
                 **_waits_fields(event.waits),
+                **_ending_fields(event.ending, event.rollback_id),
                 **_cut(event.output_json, max_output_len),
             }
             body = {"state": changed}

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
+from reach_executor.core.chain_state import Effect, Ending, Part
 from reach_model.identity import Caller
 from reach_model.plan import Handling
 
@@ -79,6 +80,13 @@ class Turn(Struct, frozen=True, array_like=True, gc=False):
     output_json: str
 
 
+class File(Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    size: int
+    sha256: str
+    id: str
+
+
 class Question(Struct, frozen=True, array_like=True, gc=False):
     text: str
     schema_json: str
@@ -132,6 +140,7 @@ class Wait(Struct, frozen=True, array_like=True, gc=False):
     expires_at_ms: int
     reason: str
     question: Question | None = None
+    is_all: bool = False  # the task has nothing else to do, and succeeds when it is approved
 
 
 class Task(Struct, array_like=True, gc=False):
@@ -176,6 +185,14 @@ class Task(Struct, array_like=True, gc=False):
 
     attempt_began_us: int = 0
     past: tuple[Stretch, ...] = ()  # attempts that were given up, and approvals that were given
+
+    part: Part | None = None  # in a chain, or as a call that can be compensated
+    carried: tuple[Effect, ...] = ()  # from the task that it resumes or undoes
+    ending: Ending | None = None
+    unsettled: tuple[tuple[int, WorkerId], ...] = ()  # writing attempts that were abandoned
+
+    files: tuple[File, ...] = ()  # passed by its caller
+    attachments: tuple[File, ...] = ()
 
     @property
     def state(self) -> int:
@@ -232,6 +249,8 @@ class StateChanged(Event, frozen=True, tag=1):
     failure: Failure | None = None
     outcome_unknown: bool = False
     waits: tuple[Wait, ...] = ()
+    ending: Ending | None = None
+    rollback_id: str = ""
 
 
 class AttemptStarted(Event, frozen=True, tag=2):
@@ -263,7 +282,7 @@ def events_size(events: list[AnyEvent]) -> int:
         if type(event) is Chunk:
             size += len(event.text)
         elif type(event) is StateChanged:
-            size += len(event.output_json)
+            size += len(event.output_json) + (event.ending.size if event.ending else 0)
         elif type(event) is Progressed:
             size += len(event.message)
     return size

@@ -17,8 +17,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agentreach.v1 import audit_pb2
+from agentreach.wire import jsontext
 from agentreach.wire.limits import MAX_EVENTS_PER_TASK, MIB
 from reach_executor.core import inputs, records, spans
+from reach_executor.core.chain_state import NO_PART, Ending, Part
 from reach_executor.core.task import (
     CANCELLED,
     FAILED,
@@ -37,6 +39,7 @@ from reach_executor.core.task import (
     Task,
     Wait,
 )
+from reach_model.decision import Grant
 
 MAX_STARTED_ATTEMPTS = 5
 FIRST_BACKOFF_MS = 100  # doubles; a lost agent's first replacement does not wait
@@ -74,6 +77,18 @@ def step(task: Task, happening: inputs.Input, now_us: int) -> Change | None:
     change = Change(replace(task), now_us, now_us // 1000)
     _HANDLERS[type(happening)](change, happening)
     return change if change.events or change.task != task else None
+
+
+def conclude(change: Change, ending: Ending, rollback_id: str) -> None:
+    """Completes a change that ends a task, before it is committed, with what its children did."""
+    task, last = change.task, change.events[-1]
+    assert isinstance(last, StateChanged)
+    task.ending, task.part = ending, replace(task.part or NO_PART, rollback_id=rollback_id)
+    unknown = task.outcome_unknown
+    change.events[-1] = replace(
+        last, ending=ending, rollback_id=rollback_id, outcome_unknown=unknown
+    )
+    change.records[-1] = records.call(task)
 
 
 def wake_at(task: Task) -> int:
@@ -119,6 +134,9 @@ def _end(change: Change, phase: int, failure: Failure | None) -> None:
             task.sequence, change.now_ms, phase, "", task.output_json, failure, task.outcome_unknown
         )
     )
+    for file in task.files:
+        caller, created_us = task.request.caller.subject, task.request.created_at_us
+        change.records.append(records.file(task, file, "passed", caller, created_us))
     change.records.append(records.call(task))
 
 
@@ -131,7 +149,9 @@ def _fail(change: Change, failure: Failure) -> None:
 def _abandon_attempt(change: Change) -> None:
     if attempt := change.task.running_attempt:
         change.abort = attempt
-        change.task.may_have_written |= not attempt.read_only
+        if not attempt.read_only:
+            change.task.may_have_written = True
+            change.task.unsettled += ((attempt.number, attempt.worker),)
 
 
 def _give_up_attempt(change: Change, outcome: str, failure: Failure | None) -> None:
@@ -180,6 +200,9 @@ def _start(change: Change, start: inputs.Start) -> None:
     task, grant, provider, terms = change.task, start.grant, start.provider, start.grant.terms
     if not is_placeable(task):
         return
+    if task.part and task.part.flow_json and not terms.chain_json:
+        _end(change, FAILED, Failure("NOT_RESUMABLE", f"{task.skill!r} is no longer a chain"))
+        return
     number = task.attempt.number + 1 if task.attempt else 1
     task.attempt = Attempt(
         number,
@@ -209,6 +232,22 @@ def _start(change: Change, start: inputs.Start) -> None:
         AttemptStarted(task.sequence, change.now_ms, number, provider.agent_id, terms.version)
     )
     change.dispatch = grant.payload_json
+    if terms.chain_json or terms.compensate:
+        task.part = _part_after_start(task, grant)
+
+
+def _part_after_start(task: Task, grant: Grant) -> Part:
+    """A chain that is resumed keeps its first definition and defaults."""
+    part = replace(task.part or NO_PART, compensate=grant.terms.compensate)
+    if part.flow_json or not grant.terms.chain_json:
+        return part
+    defaults_json = ""
+    if grant.payload_json != task.payload_json:
+        given, filled = jsontext.loads(task.payload_json), jsontext.loads(grant.payload_json)
+        defaults_json = jsontext.dumps(
+            {name: filled[name] for name in filled.keys() - given.keys()}
+        )
+    return replace(part, flow_json=grant.terms.chain_json, defaults_json=defaults_json)
 
 
 def _queued(change: Change, _: inputs.Queued) -> None:
@@ -257,7 +296,10 @@ def _decided(change: Change, decided: inputs.Decided) -> None:
     record = records.approval(task, wait, outcome, change.now_us, approver, decided.reason)
     change.records.append(record)
     detail = f"{outcome} by {approver}" + (f": {decided.reason}" if decided.reason else "")
-    if decided.approve:
+    if decided.approve and wait.is_all:
+        task.output_json = "{}"
+        _end(change, SUCCEEDED, None)
+    elif decided.approve:
         task.approved += ((wait.policy, wait.payload_sha256),)
         task.past += (Stretch(task.paused_at_ms * 1000, change.now_us, outcome),)
         task.awaited_payload_json = ""
@@ -271,6 +313,16 @@ def _answered(change: Change, answered: inputs.Answered) -> None:
         change.task.output_json = answered.answer_json
         _end(change, SUCCEEDED, None)
         change.records[-1].detail = f"answered by {answered.by}"
+
+
+def _settled(change: Change, settled: inputs.Settled) -> None:
+    change.task.output_json = settled.output_json
+    _end(change, SUCCEEDED, None)
+    change.records[-1].detail = "its agent reported that it stopped"
+
+
+def _gave_up(change: Change, gave_up: inputs.GaveUp) -> None:
+    _fail(change, gave_up.failure)
 
 
 def _waits_below(change: Change, below: inputs.WaitsBelow) -> None:
@@ -371,6 +423,14 @@ def _checkpoint(change: Change, checkpoint: inputs.Checkpoint) -> None:
         change.task.checkpoint_json = checkpoint.checkpoint_json
 
 
+def _file_attached(change: Change, attached: inputs.FileAttached) -> None:
+    task, file = change.task, attached.file
+    if file not in task.attachments:
+        task.attachments = tuple({each.name: each for each in (*task.attachments, file)}.values())
+        agent_id = _attempt(change).worker[0]
+        change.records.append(records.file(task, file, "attached", agent_id, change.now_us))
+
+
 def _output(change: Change, output: inputs.Output) -> None:
     change.task.output_json = output.output_json
     change.task.attempt = replace(_attempt(change), answered=True)
@@ -448,6 +508,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Emitted: _emitted,
     inputs.Retract: _retract,
     inputs.Checkpoint: _checkpoint,
+    inputs.FileAttached: _file_attached,
     inputs.Output: _output,
     inputs.Raised: _raised,
     inputs.Misbehaved: _misbehaved,
@@ -456,5 +517,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Answered: _answered,
     inputs.WaitsBelow: _waits_below,
     inputs.Called: _called,
+    inputs.Settled: _settled,
+    inputs.GaveUp: _gave_up,
     inputs.Tick: _tick,
 }

@@ -72,11 +72,11 @@ def by_keys(connection: sa.Connection, keys: Collection[bytes]) -> dict[bytes, T
     return {key: restore_inputs(decode_task(snapshot), inputs) for key, snapshot, inputs in rows}
 
 
-def outputs(connection: sa.Connection, ids: Collection[str]) -> dict[str, str]:
+def last_events(connection: sa.Connection, ids: Collection[str]) -> dict[str, StateChanged]:
     """Of tasks that have ended."""
     rows = connection.execute(_OUTPUTS, {"wanted": list(ids)})
     ends = ((task_id, decode_events(page)[-1]) for task_id, page in rows)
-    return {task_id: end.output_json for task_id, end in ends if isinstance(end, StateChanged)}
+    return {task_id: end for task_id, end in ends if isinstance(end, StateChanged)}
 
 
 def with_payload(connection: sa.Connection, task: Task) -> Task:
@@ -86,8 +86,8 @@ def with_payload(connection: sa.Connection, task: Task) -> Task:
 
 
 def with_output(connection: sa.Connection, task: Task) -> Task:
-    if task.phase == SUCCEEDED:
-        task.output_json = outputs(connection, [task.id]).get(task.id, "")
+    if task.ended_at_us and (end := last_events(connection, [task.id]).get(task.id)):
+        task.output_json, task.ending = end.output_json, end.ending
     return task
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import sqlalchemy as sa
 
+from reach_executor.core.chain_state import Effect
 from reach_executor.core.task import SUCCEEDED, AnyEvent, Task, Turn
 from reach_server.sql import Name, Serial
 
@@ -70,6 +71,15 @@ slots = sa.Table(
     sa.Index("slots_by_name", "name"),
 )
 
+# Abandoned writes that their agents have since reported as stopped, with any late output.
+stops = sa.Table(
+    "stops",
+    metadata,
+    sa.Column("task_id", Name, primary_key=True),
+    sa.Column("attempt", sa.Integer, primary_key=True),
+    sa.Column("output", sa.LargeBinary, nullable=False),
+)
+
 # One row for each executor process that owns tasks. A process without its row cannot write.
 executors = sa.Table(
     "executors",
@@ -88,12 +98,32 @@ outbox = sa.Table(
     sa.Column("batch", sa.LargeBinary, nullable=False),
 )
 
+files = sa.Table(
+    "files",
+    metadata,
+    sa.Column("id", Name, primary_key=True),
+    sa.Column("uploader", Name, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("sha256", Name, nullable=False),
+    sa.Column("state", sa.SmallInteger, nullable=False),
+    sa.Column("keep_until_ms", sa.BigInteger, nullable=False),
+    sa.Index("files_by_uploader", "uploader", "state"),
+)
+
+file_holds = sa.Table(
+    "file_holds",
+    metadata,
+    sa.Column("file_id", Name, primary_key=True),
+    sa.Column("task_id", Name, primary_key=True),
+)
+
 
 class _Inputs(msgspec.Struct, array_like=True, gc=False):
     """What is large in a task and never changes."""
 
     payload_json: str
     history: tuple[Turn, ...] = ()
+    carried: tuple[Effect, ...] = ()
 
 
 _decode_inputs = msgspec.msgpack.Decoder(_Inputs).decode
@@ -103,16 +133,19 @@ decode_events = msgspec.msgpack.Decoder(list[AnyEvent]).decode
 
 
 def encode_task(task: Task) -> bytes:
+    if task.part:
+        task = msgspec.structs.replace(task, carried=(), ending=None)
     return encode(msgspec.structs.replace(task, payload_json="", output_json="", history=()))
 
 
 def encode_inputs(task: Task) -> bytes:
-    return encode(_Inputs(task.payload_json, task.history))
+    return encode(_Inputs(task.payload_json, task.history, task.carried))
 
 
 def restore_inputs(task: Task, stored: bytes) -> Task:
     inputs = _decode_inputs(stored)
     task.payload_json, task.history = inputs.payload_json, inputs.history
+    task.carried = inputs.carried
     return task
 
 

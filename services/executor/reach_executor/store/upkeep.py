@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from reach_executor.store.schema import task_log, tasks
+from reach_executor.store.schema import stops, task_log, tasks
 
 PRUNE_BATCH = 200
 
@@ -27,4 +27,5 @@ def prunable(connection: sa.Connection, ended_before_ms: int, after_id: str) -> 
 
 def prune(connection: sa.Connection, ids: list[str]) -> None:
     connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
+    connection.execute(stops.delete().where(stops.c.task_id.in_(ids)))
     connection.execute(task_log.delete().where(task_log.c.task_id.in_(ids)))

@@ -18,7 +18,7 @@ from reach_executor.engine import Engine
 from reach_executor.journal import Journal
 from reach_executor.live import Live
 from reach_executor.scheduler import Scheduler
-from reach_executor.store import queries
+from reach_executor.store import chain_queries, queries
 from reach_model.identity import Caller
 from reach_model.skills import check_name
 from reach_server.rpc import Stream
@@ -198,6 +198,7 @@ class Attached:
     ) -> None:
         """Answers for attempts that are not running here, going by what is committed."""
         await self._journal.flush()
+        stops: list[tuple[str, int, str]] = []
         for (task_id, number), report in list(strays.items())[:MAX_STRAYS]:
             if report is not None and report.HasField("refusal"):
                 continue
@@ -207,11 +208,18 @@ class Attached:
                 is_latest = attempt is not None and attempt.number == number
                 if task and is_latest and task.running_attempt:
                     continue  # Its owner will recall it.
+                if task and report is not None and (number, link.worker) in task.unsettled:
+                    stops += _stop_in(report, task)
+                if report is not None and report.stopped:
+                    continue
                 if report is not None:
                     link.acknowledge({(task_id, number): report.sequence}, at_once=False)
                     if task and attempt and not (is_latest and attempt.answered):
                         self._audit_late(link.worker, task, report)
                 link.send_ref("cancels", task_id, number)
+        if stops:
+            with suppress(ReachError):  # A person can still confirm it.
+                await self._database.write(partial(chain_queries.note_stops, stopped=stops))
 
     async def _committed(self, task_id: str) -> Task | None:
         if live := self._engine.find(task_id):
@@ -229,3 +237,11 @@ class Attached:
             now_us = time.time_ns() // 1000
             record = records.late_result(task, worker[0], report.attempt, result, now_us)
             self._journal.put(record, record.ByteSize())
+
+
+def _stop_in(report: agent_pb2.Report, task: Task) -> list[tuple[str, int, str]]:
+    """A late result also shows that the attempt has stopped."""
+    if report.WhichOneof("body") not in ("stopped", "output_json", "error"):
+        return []
+    late = reports.to_input(report, report.attempt, "", task.handling)
+    return [(task.id, report.attempt, late.output_json if isinstance(late, inputs.Output) else "")]

@@ -57,6 +57,12 @@ def upgrade() -> None:
     )
     op.create_index("slots_by_name", "slots", ["name"])
     op.create_table(
+        "stops",
+        sa.Column("task_id", Name, primary_key=True),
+        sa.Column("attempt", sa.Integer, primary_key=True),
+        sa.Column("output", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
         "executors",
         sa.Column("id", Name, primary_key=True),
         sa.Column("address", Name, nullable=False),
@@ -67,4 +73,19 @@ def upgrade() -> None:
         sa.Column("id", Serial, sa.Identity(), primary_key=True),
         sa.Column("owner", Name, nullable=False),
         sa.Column("batch", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "files",
+        sa.Column("id", Name, primary_key=True),
+        sa.Column("uploader", Name, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("sha256", Name, nullable=False),
+        sa.Column("state", sa.SmallInteger, nullable=False),
+        sa.Column("keep_until_ms", sa.BigInteger, nullable=False),
+    )
+    op.create_index("files_by_uploader", "files", ["uploader", "state"])
+    op.create_table(
+        "file_holds",
+        sa.Column("file_id", Name, primary_key=True),
+        sa.Column("task_id", Name, primary_key=True),
     )

@@ -1,0 +1,1 @@
+../../../examples/chain/shop.py

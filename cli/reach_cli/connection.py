@@ -52,6 +52,12 @@ class Mesh:
         with reach_errors():
             return await method(request, metadata=self.metadata, timeout=timeout)
 
+    @asynccontextmanager
+    async def dial(self) -> AsyncIterator[tuple[grpc.aio.Channel, Metadata]]:
+        """For a transfer of a file."""
+        with reach_errors():
+            yield self._channel, self.metadata
+
     async def collect(self, method: Any, request: Any, field: str, limit: int = 0) -> list[Any]:
         """The `field` of page after page, up to `limit` items if that is set."""
         items: list[Any] = []

@@ -14,6 +14,7 @@ from reach_model.files import parse_documents
 from reach_model.identity import Caller
 from reach_server.tokens import SigningKey, sign_identity
 from tests.support.client import METHODS, message_classes
+from tests.support.files import upload
 from tests.support.stage import Stage, name
 from tests.support.waiting import until
 
@@ -44,6 +45,20 @@ def asking_task(world):
     token = world.curious.next().dispatch_token
     world.curious.agent.Submit(parent_token=token, question={"text": "Sure?"})
     return asked.task_id
+
+
+def passed_file(world):
+    """Of a task like `task`."""
+    submitted = world.submit(files=[upload(world.caller, b"content")])
+    return {"task_id": submitted.task_id, "file_id": submitted.input_files[0].file_id}
+
+
+def attachment(world):
+    """For a task that the agent runs."""
+    link = world.attach(world.caller.subject, skills=[{"name": (skill := name("own"))}])
+    world.allow(skill)
+    world.admin.Submit(skill=skill)
+    return {"dispatch_token": link.next().dispatch_token, "file": upload(world.caller, b"")}
 
 
 def instance(world):
@@ -112,6 +127,9 @@ RULES = {
         lambda w, r: r.replies[0].HasField("task"),
     ),
     "Attach": (KNOWN, lambda w: {"instance_id": name("instance")}),
+    "Upload": (KNOWN, lambda w: {"file": {"name": "empty"}}),
+    "Download": (VIEWERS | {"approver"}, passed_file),
+    "AttachFile": ({"agent"}, attachment),
     "Append": ({"service"}, lambda w: {}),
     "Query": (
         VIEWERS,
@@ -203,7 +221,8 @@ def test_every_rpc_has_a_rule():
 def test_only_the_right_callers_get_an_answer(world, rpc):
     allowed, request, *reveals = RULES[rpc]
     service = METHODS[rpc].containing_service.name.removesuffix("Service").lower()
-    service = "executor" if service == "replica" else service  # Every service has that one.
+    # Every service has ReplicaService, and the executor has FileService.
+    service = "executor" if service in ("replica", "file") else service
     with grpc.insecure_channel(world.mesh[service].address, CLIENT_OPTIONS) as channel:
         for who in STRANGERS:
             for way in (channel, world.admin.channel):  # Directly, and through the relay.

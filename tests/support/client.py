@@ -6,7 +6,7 @@ import grpc
 import pytest
 from google.protobuf import message_factory
 
-from agentreach.v1 import audit_pb2, executor_pb2, registry_pb2, replica_pb2, router_pb2
+from agentreach.v1 import audit_pb2, executor_pb2, files_pb2, registry_pb2, replica_pb2, router_pb2
 from agentreach.wire.channels import CLIENT_OPTIONS, bearer
 from agentreach.wire.errors import ReachError
 from agentreach.wire.status import from_rpc_error
@@ -14,7 +14,7 @@ from reach_model.files import parse_documents
 
 METHODS = {
     method.name: method
-    for module in (registry_pb2, router_pb2, executor_pb2, audit_pb2, replica_pb2)
+    for module in (registry_pb2, router_pb2, executor_pb2, files_pb2, audit_pb2, replica_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

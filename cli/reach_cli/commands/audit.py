@@ -17,6 +17,7 @@ KINDS = (
     "attempt",
     "late_result",
     "approval",
+    "file",
     "registration",
     "document",
     "token",

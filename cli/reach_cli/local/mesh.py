@@ -1,5 +1,6 @@
 """Starts and stops the services of one mesh, and makes its keys and tokens."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -124,6 +125,8 @@ class LocalMesh:
             settings["REACH_DATABASE"] = (
                 self._database or f"sqlite:///{self.directory}/{service}.db"
             )
+        if service == "executor" and not os.environ.get("REACH_FILE_STORE"):
+            settings["REACH_FILE_STORE"] = str(self.directory / "files")
         if service == "audit":
             settings["REACH_AUDIT_KEY_FILE"] = str(ensure_key(self.directory, "audit"))
         replicas = sum(process.service == service for process in self.processes)

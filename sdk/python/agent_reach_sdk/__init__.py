@@ -16,6 +16,7 @@ from agent_reach_sdk._events import (
     Status,
     Turn,
 )
+from agent_reach_sdk._files import File
 from agent_reach_sdk._handles import AsyncTask, Task
 from agent_reach_sdk._search import Skills, SkillSummary
 from agentreach.wire.errors import ReachError
@@ -30,6 +31,7 @@ __all__ = [
     "Capability",
     "Chunk",
     "Event",
+    "File",
     "Progress",
     "Question",
     "ReachError",

@@ -6,10 +6,11 @@ from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from agent_reach_sdk import _blocking, _commands, _search
+from agent_reach_sdk import _blocking, _commands, _files, _search
 from agent_reach_sdk._async_agent import DRAIN_TIMEOUT_S, Connected
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event
+from agent_reach_sdk._files import File, Files, StrPath
 from agent_reach_sdk._handles import Task, cancel_task
 from agent_reach_sdk._signals import on_stop_signal
 from agent_reach_sdk._tools import ToolCall
@@ -83,6 +84,7 @@ class Agent(Connected):
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         traceparent: str | None = None,
         session_id: str | None = None,
+        files: Files = None,
     ) -> Task:
         """Starts a task, waits up to `sync_wait_ms` and returns it, finished or not.
 
@@ -102,7 +104,13 @@ class Agent(Connected):
             None,
             session_id,
         )
+        if files is not None:
+            command.submit.files.extend(_run(_files.references(calls.link, files)))
         return Task(calls, _commands.task_of(calls.ask_from_thread(command, size)))
+
+    def upload(self, path: StrPath, name: str | None = None) -> File:
+        """Stores a file once, to be passed to any number of calls within an hour."""
+        return _files.from_proto(_run(_files.reference(self._connected()[0].link, path, name)))
 
     def stream_skill(self, skill: str, payload: object = None, **options: Any) -> Iterator[Event]:
         """Takes the arguments of invoke_skill, and yields the task's events from the first."""

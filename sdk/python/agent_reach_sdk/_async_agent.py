@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any, Self
 
-from agent_reach_sdk import _commands, _search
+from agent_reach_sdk import _commands, _files, _search
 from agent_reach_sdk._calls import Calls
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event
+from agent_reach_sdk._files import File, Files, StrPath
 from agent_reach_sdk._handles import AsyncTask, cancel_task
 from agent_reach_sdk._link import Link
 from agent_reach_sdk._profile import Profile
@@ -173,6 +174,7 @@ class AsyncAgent(Connected):
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         traceparent: str | None = None,
         session_id: str | None = None,
+        files: Files = None,
     ) -> AsyncTask:
         calls = self._calls or self._connected()[0]
         command, size = _commands.submit(
@@ -188,7 +190,12 @@ class AsyncAgent(Connected):
             None,
             session_id,
         )
+        if files is not None:
+            command.submit.files.extend(await _files.references(calls.link, files))
         return AsyncTask(calls, _commands.task_of(await calls.ask(command, size)))
+
+    async def upload(self, path: StrPath, name: str | None = None) -> File:
+        return _files.from_proto(await _files.reference(self._connected()[0].link, path, name))
 
     async def stream_skill(
         self, skill: str, payload: object = None, **options: Any

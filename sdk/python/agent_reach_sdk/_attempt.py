@@ -1,6 +1,7 @@
 """One attempt that this process holds, and the reports that it owes."""
 
 import asyncio
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from agent_reach_sdk._commands import CallError, brief
@@ -36,6 +37,7 @@ class Attempt:
         "key",
         "made_bytes",
         "nested_waits",
+        "scratch",
         "sequence",
         "started",
         "stream",
@@ -54,6 +56,7 @@ class Attempt:
         self.sequence = self.made_bytes = self.acked_bytes = self.nested_waits = 0
         self.started = self.ended = self.cancelled = False
         self.has_slot = True
+        self.scratch: TemporaryDirectory[str] | None = None  # for its downloads
 
     def report(self, report: Report, size: int) -> None:
         if self.ended or self.cancelled:

@@ -1,6 +1,7 @@
 """An agent's outgoing calls."""
 
 import asyncio
+from pathlib import Path
 
 from agent_reach_sdk import _blocking
 from agent_reach_sdk._link import Link
@@ -40,6 +41,9 @@ class Calls:
         reply: asyncio.Future[Reply] = self.link.loop.create_future()
         self._nested[executor].send(command, size, reply)
         return reply
+
+    def folder(self) -> Path:
+        return Path()
 
     async def close(self) -> None:
         sessions = [self._own, *self._nested.values()]

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import aclosing, closing
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
-from agent_reach_sdk import _blocking, _commands
+from agent_reach_sdk import _blocking, _commands, _files
 from agent_reach_sdk._attempt import (
     BACKLOG_BYTES,
     MAX_BACKLOG_BYTES,
@@ -21,12 +23,14 @@ from agent_reach_sdk._attempt import (
 from agent_reach_sdk._calls import Calls
 from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event, Turn
+from agent_reach_sdk._files import File, Files, Source, StrPath
 from agent_reach_sdk._handles import AsyncTask, Task
 from agent_reach_sdk._slots import Slots
 from agent_reach_sdk._transcript import Transcript
-from agentreach.v1 import agent_pb2, executor_pb2
+from agentreach.v1 import agent_pb2, executor_pb2, files_pb2
 from agentreach.v1.agent_pb2 import Report
 from agentreach.v1.executor_pb2 import Command, Reply
+from agentreach.v1.files_pb2_grpc import FileServiceStub
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_CHECKPOINT_BYTES, MAX_CHUNK_BYTES, check_size
@@ -50,11 +54,20 @@ class _NestedLine:
         if not request.idempotency_key:
             asked = (request.question.text, request.question.schema_json)
             payload = jsontext.loads(request.payload_json or "{}")
-            parts = (request.skill, request.session_id, asked, payload)
+            files = sorted((file.name, file.sha256) for file in request.files)
+            parts = (request.skill, request.session_id, asked, files, payload)
             call = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).digest()
             request.occurrence = self._made[call]
             self._made[call] += 1
         return _commands.task_of(await self.ask(command, size))
+
+    def folder(self) -> Path:
+        attempt = self._attempt
+        if attempt.ended:
+            return self._calls.folder()
+        if attempt.scratch is None:
+            attempt.scratch = TemporaryDirectory(prefix="reach-", ignore_cleanup_errors=True)
+        return Path(attempt.scratch.name)
 
     async def ask(self, command: Command, size: int = 0) -> Reply:
         attempt = self._attempt
@@ -139,6 +152,16 @@ class _Context:
             for turn in self._attempt.dispatch.history
         )
 
+    @cached_property
+    def files(self) -> dict[str, File]:
+        """What the caller passed, by name."""
+        return _files.by_name(self._attempt.dispatch.files)
+
+    @cached_property
+    def attachments(self) -> dict[str, File]:
+        """What this attempt and earlier ones have attached, by name."""
+        return _files.by_name(self._attempt.dispatch.attachments)
+
     @property
     def cancelled(self) -> bool:
         return self._attempt.cancelled
@@ -205,10 +228,31 @@ class _Context:
     def _line(self) -> _NestedLine:
         return _NestedLine(self._attempt, self._calls, self._slots)
 
-    async def _submit(self, *arguments: Any, session_id: str | None) -> executor_pb2.Task:
+    async def _submit(
+        self, *arguments: Any, session_id: str | None, files: Files
+    ) -> executor_pb2.Task:
         token = self._attempt.dispatch.dispatch_token
         command, size = _commands.submit(*(*arguments, None, token, session_id))
+        if files is not None:
+            self._attempt.check_live()
+            command.submit.files.extend(await _files.references(self._calls.link, files))
         return await self._line.submit(command, size)
+
+    async def _attach(self, source: Source, name: str | None) -> File:
+        self._attempt.check_live()
+        link, token = self._calls.link, self._attempt.dispatch.dispatch_token
+        with _files.as_call():
+            request = files_pb2.AttachFileRequest(
+                dispatch_token=token, file=await _files.reference(link, source, name)
+            )
+            self._attempt.check_live()
+            answer = await link.call_executor(lambda to: FileServiceStub(to).AttachFile, request)
+        self.attachments[answer.file.name] = file = _files.from_proto(answer.file)
+        return file
+
+    async def _download(self, file: str | File, to: StrPath | None) -> Path:
+        self._attempt.check_live()
+        return await _files.download(self._calls.link, file, self.files, to or self._line.folder())
 
     async def _ask(self, text: str, schema: Any, timeout_ms: int | None) -> Any:
         parse = None
@@ -238,6 +282,7 @@ class TaskContext(_Context):
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         session_id: str | None = None,
+        files: Files = None,
     ) -> Task:
         """A nested call. A later attempt that repeats it gets the same child task."""
         submit = self._submit(
@@ -250,6 +295,7 @@ class TaskContext(_Context):
             version,
             sync_wait_ms,
             session_id=session_id,
+            files=files,
         )
         task = _blocking.run(self._calls.link.loop, submit)
         return Task(self._line, task)
@@ -274,6 +320,17 @@ class TaskContext(_Context):
         NO_ANSWER after `timeout_ms`, by default a day.
         """
         return _blocking.run(self._calls.link.loop, self._ask(text, schema, timeout_ms))
+
+    def attach(self, source: Source, name: str | None = None) -> File:
+        """Adds a path, or a File that this agent may read, to the task's files.
+
+        It takes the place of one of the same name, even from an earlier attempt.
+        """
+        return _blocking.run(self._calls.link.loop, self._attach(source, name))
+
+    def download(self, file: str | File, to: StrPath | None = None) -> Path:
+        """Saves one of `files`, by default in a folder that goes when the handler returns."""
+        return _blocking.run(self._calls.link.loop, self._download(file, to))
 
     def _stream(self, chunks: Generator[str, None, Any]) -> Any:
         self._transcript.keep_all = True
@@ -302,6 +359,7 @@ class AsyncTaskContext(_Context):
         version: str | None = None,
         sync_wait_ms: int = DEFAULT_SYNC_WAIT_MS,
         session_id: str | None = None,
+        files: Files = None,
     ) -> AsyncTask:
         """A nested call. A later attempt that repeats it gets the same child task."""
         task = await self._submit(
@@ -314,6 +372,7 @@ class AsyncTaskContext(_Context):
             version,
             sync_wait_ms,
             session_id=session_id,
+            files=files,
         )
         return AsyncTask(self._line, task)
 
@@ -330,6 +389,12 @@ class AsyncTaskContext(_Context):
 
     async def ask(self, text: str, *, schema: Any = None, timeout_ms: int | None = None) -> Any:
         return await self._ask(text, schema, timeout_ms)
+
+    async def attach(self, source: Source, name: str | None = None) -> File:
+        return await self._attach(source, name)
+
+    async def download(self, file: str | File, to: StrPath | None = None) -> Path:
+        return await self._download(file, to)
 
     async def _stream(self, chunks: AsyncGenerator[str, None]) -> str:
         self._transcript.keep_all = True

@@ -5,8 +5,8 @@ import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -105,17 +105,22 @@ class Link:
 
     async def call_executor(self, rpc: Rpc[Response], request: object) -> Response:
         async def once() -> Response:
-            way = await self.way(self.pick())
-            try:
-                with reach_errors():
-                    method = rpc(way.channel)
-                    return await method(request, metadata=way.metadata, timeout=RPC_TIMEOUT_S)
-            except ReachError as error:
-                if is_outage(error):
-                    self.failed(way, error)
-                raise
+            async with self.dial() as (channel, metadata):
+                return await rpc(channel)(request, metadata=metadata, timeout=RPC_TIMEOUT_S)
 
         return await self.patiently(once)
+
+    @asynccontextmanager
+    async def dial(self) -> AsyncIterator[tuple[grpc.aio.Channel, Metadata]]:
+        """One try at any executor. The next avoids it if it could not be reached."""
+        way = await self.way(self.pick())
+        try:
+            with reach_errors():
+                yield way.channel, way.metadata
+        except ReachError as error:
+            if is_outage(error):
+                self.failed(way, error)
+            raise
 
     async def patiently(self, call: Callable[[], Awaitable[Response]]) -> Response:
         async for attempt in through_outages(self.patience_s):

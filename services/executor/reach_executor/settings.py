@@ -1,5 +1,7 @@
 """The executor's REACH_* variables."""
 
+from pathlib import Path
+
 from pydantic import Field, SecretStr
 
 from agentreach.wire.limits import MIB
@@ -20,3 +22,14 @@ class ExecutorSettings(ServiceSettings):
     max_outbox_bytes: int = Field(default=2048 * MIB, ge=1)
     # At least a day, because an idempotency key lives in its task.
     task_retention_days: float = Field(default=7, ge=1)
+    # A folder or s3://BUCKET/PREFIX, which all executors share.
+    file_store: str = ""
+    max_file_bytes: int = Field(default=2048 * MIB, ge=0)
+
+    @property
+    def file_location(self) -> str:
+        """By default beside a SQLite file. With PostgreSQL no folder is sure to be shared."""
+        url = self.database.get_secret_value()
+        if self.file_store or not url.startswith("sqlite:///"):
+            return self.file_store
+        return str(Path(url.removeprefix("sqlite:///")).with_name("files"))

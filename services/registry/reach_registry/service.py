@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from prometheus_client import Gauge
 
-from agentreach.v1 import audit_pb2, executor_pb2, registry_pb2, router_pb2
+from agentreach.v1 import audit_pb2, executor_pb2, files_pb2, registry_pb2, router_pb2
 from agentreach.v1.registry_pb2 import TOPIC_REPLICAS, TOPIC_TRUST
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage, keep_running
@@ -86,6 +86,8 @@ class Registry:
         for service, module in RELAYED.items():
             descriptor = module.DESCRIPTOR.services_by_name[f"{service.title()}Service"]
             self._server.add_handler(descriptor, self._relay.handler(service, descriptor))
+        files = files_pb2.DESCRIPTOR.services_by_name["FileService"]
+        self._server.add_handler(files, self._relay.handler("executor", files))
         AGENTS_ONLINE.set_function(lambda: len(catalog.agents))
         OUTBOX.set_function(lambda: len(catalog.outbox))
         health.watch("etcd", lambda: mirror.failure if mirror.stale else None)

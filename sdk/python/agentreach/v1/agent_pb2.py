@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from agentreach.v1 import common_pb2 as agentreach_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61gentreach/v1/agent.proto\x12\ragentreach.v1\x1a\x1a\x61gentreach/v1/common.proto\";\n\x0e\x45xecuteRequest\x12)\n\x08\x64ispatch\x18\x01 \x01(\x0b\x32\x17.agentreach.v1.Dispatch\"8\n\x0f\x45xecuteResponse\x12%\n\x06report\x18\x01 \x01(\x0b\x32\x15.agentreach.v1.Report\"\xc1\x02\n\x08\x44ispatch\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\r\n\x05skill\x18\x03 \x01(\t\x12\x14\n\x0cpayload_json\x18\x04 \x01(\t\x12\x14\n\x0c\x63ontext_json\x18\x05 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x06 \x01(\t\x12\x13\n\x0b\x63\x61ller_kind\x18\x07 \x01(\t\x12\x0e\n\x06origin\x18\x08 \x01(\t\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x12\n\ntimeout_ms\x18\n \x01(\r\x12\x17\n\x0f\x63heckpoint_json\x18\x0b \x01(\t\x12\x16\n\x0e\x64ispatch_token\x18\x0c \x01(\t\x12\x0f\n\x07version\x18\r \x01(\t\x12\x12\n\nsession_id\x18\x0e \x01(\t\x12$\n\x07history\x18\x0f \x03(\x0b\x32\x13.agentreach.v1.Turn\"B\n\x04Turn\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\"-\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc1\x02\n\x06Report\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\r\x12+\n\x08progress\x18\x04 \x01(\x0b\x32\x17.agentreach.v1.ProgressH\x00\x12\x0f\n\x05\x63hunk\x18\x05 \x01(\tH\x00\x12\x19\n\x0f\x63heckpoint_json\x18\x06 \x01(\tH\x00\x12\x15\n\x0boutput_json\x18\x07 \x01(\tH\x00\x12%\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x14.agentreach.v1.ErrorH\x00\x12)\n\x07refusal\x18\t \x01(\x0e\x32\x16.agentreach.v1.RefusalH\x00\x12\x11\n\x07running\x18\n \x01(\x08H\x00\x12\x11\n\x07stopped\x18\x0b \x01(\x08H\x00\x12\x13\n\tretracted\x18\x0c \x01(\rH\x00\x42\x06\n\x04\x62ody\"@\n\nAttemptRef\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\r*g\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x10\n\x0cREFUSAL_BUSY\x10\x01\x12\x17\n\x13REFUSAL_UNAVAILABLE\x10\x02\x12\x18\n\x14REFUSAL_NOT_RECEIVED\x10\x03\x32Z\n\x0c\x41gentService\x12J\n\x07\x45xecute\x12\x1d.agentreach.v1.ExecuteRequest\x1a\x1e.agentreach.v1.ExecuteResponse0\x01\x42\x0e\x42\nAgentProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x61gentreach/v1/agent.proto\x12\ragentreach.v1\x1a\x1a\x61gentreach/v1/common.proto\";\n\x0e\x45xecuteRequest\x12)\n\x08\x64ispatch\x18\x01 \x01(\x0b\x32\x17.agentreach.v1.Dispatch\"8\n\x0f\x45xecuteResponse\x12%\n\x06report\x18\x01 \x01(\x0b\x32\x15.agentreach.v1.Report\"\x8f\x03\n\x08\x44ispatch\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\r\n\x05skill\x18\x03 \x01(\t\x12\x14\n\x0cpayload_json\x18\x04 \x01(\t\x12\x14\n\x0c\x63ontext_json\x18\x05 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x06 \x01(\t\x12\x13\n\x0b\x63\x61ller_kind\x18\x07 \x01(\t\x12\x0e\n\x06origin\x18\x08 \x01(\t\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x12\n\ntimeout_ms\x18\n \x01(\r\x12\x17\n\x0f\x63heckpoint_json\x18\x0b \x01(\t\x12\x16\n\x0e\x64ispatch_token\x18\x0c \x01(\t\x12\x0f\n\x07version\x18\r \x01(\t\x12\x12\n\nsession_id\x18\x0e \x01(\t\x12$\n\x07history\x18\x0f \x03(\x0b\x32\x13.agentreach.v1.Turn\x12\"\n\x05\x66iles\x18\x10 \x03(\x0b\x32\x13.agentreach.v1.File\x12(\n\x0b\x61ttachments\x18\x11 \x03(\x0b\x32\x13.agentreach.v1.File\"B\n\x04Turn\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x13\n\x0boutput_json\x18\x03 \x01(\t\"-\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc1\x02\n\x06Report\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\r\x12+\n\x08progress\x18\x04 \x01(\x0b\x32\x17.agentreach.v1.ProgressH\x00\x12\x0f\n\x05\x63hunk\x18\x05 \x01(\tH\x00\x12\x19\n\x0f\x63heckpoint_json\x18\x06 \x01(\tH\x00\x12\x15\n\x0boutput_json\x18\x07 \x01(\tH\x00\x12%\n\x05\x65rror\x18\x08 \x01(\x0b\x32\x14.agentreach.v1.ErrorH\x00\x12)\n\x07refusal\x18\t \x01(\x0e\x32\x16.agentreach.v1.RefusalH\x00\x12\x11\n\x07running\x18\n \x01(\x08H\x00\x12\x11\n\x07stopped\x18\x0b \x01(\x08H\x00\x12\x13\n\tretracted\x18\x0c \x01(\rH\x00\x42\x06\n\x04\x62ody\"@\n\nAttemptRef\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\r*g\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x10\n\x0cREFUSAL_BUSY\x10\x01\x12\x17\n\x13REFUSAL_UNAVAILABLE\x10\x02\x12\x18\n\x14REFUSAL_NOT_RECEIVED\x10\x03\x32Z\n\x0c\x41gentService\x12J\n\x07\x45xecute\x12\x1d.agentreach.v1.ExecuteRequest\x1a\x1e.agentreach.v1.ExecuteResponse0\x01\x42\x0e\x42\nAgentProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,22 +33,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agentreach.v1.agent_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\nAgentProtoP\001'
-  _globals['_REFUSAL']._serialized_start=1020
-  _globals['_REFUSAL']._serialized_end=1123
+  _globals['_REFUSAL']._serialized_start=1098
+  _globals['_REFUSAL']._serialized_end=1201
   _globals['_EXECUTEREQUEST']._serialized_start=72
   _globals['_EXECUTEREQUEST']._serialized_end=131
   _globals['_EXECUTERESPONSE']._serialized_start=133
   _globals['_EXECUTERESPONSE']._serialized_end=189
   _globals['_DISPATCH']._serialized_start=192
-  _globals['_DISPATCH']._serialized_end=513
-  _globals['_TURN']._serialized_start=515
-  _globals['_TURN']._serialized_end=581
-  _globals['_PROGRESS']._serialized_start=583
-  _globals['_PROGRESS']._serialized_end=628
-  _globals['_REPORT']._serialized_start=631
-  _globals['_REPORT']._serialized_end=952
-  _globals['_ATTEMPTREF']._serialized_start=954
-  _globals['_ATTEMPTREF']._serialized_end=1018
-  _globals['_AGENTSERVICE']._serialized_start=1125
-  _globals['_AGENTSERVICE']._serialized_end=1215
+  _globals['_DISPATCH']._serialized_end=591
+  _globals['_TURN']._serialized_start=593
+  _globals['_TURN']._serialized_end=659
+  _globals['_PROGRESS']._serialized_start=661
+  _globals['_PROGRESS']._serialized_end=706
+  _globals['_REPORT']._serialized_start=709
+  _globals['_REPORT']._serialized_end=1030
+  _globals['_ATTEMPTREF']._serialized_start=1032
+  _globals['_ATTEMPTREF']._serialized_end=1096
+  _globals['_AGENTSERVICE']._serialized_start=1203
+  _globals['_AGENTSERVICE']._serialized_end=1293
 # @@protoc_insertion_point(module_scope)

@@ -106,6 +106,8 @@ class Dispatch(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The same in every attempt: use it to make a side effect happen once."""
     attempt: _builtins.int
@@ -142,6 +144,14 @@ class Dispatch(_message.Message):
         50 that succeeded and fit in 256 KiB. The same in every attempt.
         """
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """The files that the caller passed."""
+
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """What earlier attempts attached. These stay unless they are replaced."""
+
     def __init__(
         self,
         *,
@@ -160,10 +170,12 @@ class Dispatch(_message.Message):
         version: _builtins.str = ...,
         session_id: _builtins.str = ...,
         history: _abc.Iterable[Global___Turn] | None = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        attachments: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "caller", b"caller", "caller_kind", b"caller_kind", "checkpoint_json", b"checkpoint_json", "context_json", b"context_json", "dispatch_token", b"dispatch_token", "history", b"history", "origin", b"origin", "payload_json", b"payload_json", "session_id", b"session_id", "skill", b"skill", "task_id", b"task_id", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "attempt", b"attempt", "caller", b"caller", "caller_kind", b"caller_kind", "checkpoint_json", b"checkpoint_json", "context_json", b"context_json", "dispatch_token", b"dispatch_token", "files", b"files", "history", b"history", "origin", b"origin", "payload_json", b"payload_json", "session_id", b"session_id", "skill", b"skill", "task_id", b"task_id", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

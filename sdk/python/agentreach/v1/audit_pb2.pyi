@@ -52,7 +52,8 @@ class Record(_message.Message):
     HASH_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"call" (a task ended), "refusal", "attempt" (one was given up),
-    "late_result", "approval", "registration", "document", "token" or "drain".
+    "late_result", "approval", "file", "registration", "document", "token" or
+    "drain".
     """
     outcome: _builtins.str
     """For a call its final state; otherwise a word such as "refused", "lost",

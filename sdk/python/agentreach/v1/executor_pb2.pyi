@@ -76,6 +76,8 @@ class Task(_message.Message):
     OUTPUT_TRUNCATED_FIELD_NUMBER: _builtins.int
     PARTIAL_JSON_FIELD_NUMBER: _builtins.int
     ROLLBACK_TASK_ID_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    INPUT_FILES_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     state: Global___TaskState.ValueType
     skill: _builtins.str
@@ -118,6 +120,14 @@ class Task(_message.Message):
 
     @_builtins.property
     def questions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Question]: ...
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """What its handler has attached."""
+
+    @_builtins.property
+    def input_files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """What its caller passed."""
+
     def __init__(
         self,
         *,
@@ -144,10 +154,12 @@ class Task(_message.Message):
         output_truncated: _builtins.bool = ...,
         partial_json: _builtins.str = ...,
         rollback_task_id: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        input_files: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "parent_task_id", b"parent_task_id", "partial_json", b"partial_json", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "rollback_task_id", b"rollback_task_id", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "approvals", b"approvals", "attempt", b"attempt", "caller", b"caller", "created_at_ms", b"created_at_ms", "ended_at_ms", b"ended_at_ms", "error", b"error", "files", b"files", "input_files", b"input_files", "last_sequence", b"last_sequence", "match", b"match", "outcome_unknown", b"outcome_unknown", "output_json", b"output_json", "output_truncated", b"output_truncated", "parent_task_id", b"parent_task_id", "partial_json", b"partial_json", "progress", b"progress", "questions", b"questions", "requested_skill", b"requested_skill", "rollback_task_id", b"rollback_task_id", "session_id", b"session_id", "skill", b"skill", "state", b"state", "task_id", b"task_id", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,6 +221,7 @@ class Approval(_message.Message):
     PAYLOAD_SHA256_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_MS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task to pass to Decide."""
     skill: _builtins.str
@@ -223,6 +236,10 @@ class Approval(_message.Message):
     payload_sha256: _builtins.str
     expires_at_ms: _builtins.int
     reason: _builtins.str
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """The files that go with the payload. Filled by ListApprovals only."""
+
     def __init__(
         self,
         *,
@@ -235,10 +252,11 @@ class Approval(_message.Message):
         payload_sha256: _builtins.str = ...,
         expires_at_ms: _builtins.int = ...,
         reason: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "expires_at_ms", b"expires_at_ms", "origin", b"origin", "payload_json", b"payload_json", "payload_sha256", b"payload_sha256", "policy", b"policy", "reason", b"reason", "skill", b"skill", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "expires_at_ms", b"expires_at_ms", "files", b"files", "origin", b"origin", "payload_json", b"payload_json", "payload_sha256", b"payload_sha256", "policy", b"policy", "reason", b"reason", "skill", b"skill", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +405,7 @@ class SubmitRequest(_message.Message):
     QUESTION_FIELD_NUMBER: _builtins.int
     CHAIN_JSON_FIELD_NUMBER: _builtins.int
     RESUME_TASK_ID_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     skill: _builtins.str
     payload_json: _builtins.str
     """Unset: {}."""
@@ -436,6 +455,13 @@ class SubmitRequest(_message.Message):
         and the payload stay unset.
         """
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """For the handler to read: up to 100 uploads or files of other tasks, with
+        different names. Fails with NOT_FOUND for one that the caller may not read.
+        In a repeat, files are equal if their names and hashes are.
+        """
+
     def __init__(
         self,
         *,
@@ -454,10 +480,11 @@ class SubmitRequest(_message.Message):
         question: Global___Question | None = ...,
         chain_json: _builtins.str = ...,
         resume_task_id: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain_json", b"chain_json", "context_json", b"context_json", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "question", b"question", "reason", b"reason", "resume_task_id", b"resume_task_id", "session_id", b"session_id", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain_json", b"chain_json", "context_json", b"context_json", "files", b"files", "idempotency_key", b"idempotency_key", "occurrence", b"occurrence", "parent_token", b"parent_token", "payload_json", b"payload_json", "question", b"question", "reason", b"reason", "resume_task_id", b"resume_task_id", "session_id", b"session_id", "skill", b"skill", "timeout_ms", b"timeout_ms", "traceparent", b"traceparent", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,6 +47,7 @@ CODES: Mapping[str, str] = {
     # The mesh is at fault.
     "UNAVAILABLE": "UNAVAILABLE",
     "STORE_UNAVAILABLE": "UNAVAILABLE",
+    "FILE_DAMAGED": "DATA_LOSS",
     "INTERNAL": "INTERNAL",
 }
 

@@ -1,5 +1,8 @@
 """The stated limits. docs/limits.md explains each to users."""
 
+import re
+from collections.abc import Sequence
+
 from agentreach.wire.errors import ReachError
 
 KIB = 1024
@@ -15,6 +18,10 @@ MAX_KEY_CHARS = 256
 MAX_QUESTION_BYTES = 16 * KIB  # its text, and its schema
 MAX_HISTORY_TURNS = 50
 MAX_HISTORY_BYTES = 256 * KIB
+MAX_FILES_PER_TASK = 100  # passed to it, and again attached by it
+MAX_FILE_NAME_CHARS = 255
+FILE_CHUNK_BYTES = 1 * MIB  # in one message
+FILE_PART_BYTES = 4 * MIB  # in one stored object; changing it makes stored files unreadable
 MAX_JSON_DEPTH = 100
 MAX_EVENTS_PER_TASK = 1_000_000
 MAX_CALL_DEPTH = 20
@@ -33,6 +40,21 @@ BATCH_ITEMS = 512
 BATCH_BYTES = 1 * MIB  # a larger item travels alone
 # An audit record holds a payload and an output; the rest is headroom.
 MAX_MESSAGE_BYTES = 2 * MAX_PAYLOAD_BYTES + 16 * MIB
+
+
+_FILE_NAME = re.compile(rf"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{{1,{MAX_FILE_NAME_CHARS}}}")
+
+
+def check_file_names(names: Sequence[str]) -> None:
+    """Of files that travel together."""
+    if len(names) > MAX_FILES_PER_TASK:
+        raise ReachError("TOO_LARGE", f"{len(names):,} files; the limit is {MAX_FILES_PER_TASK}")
+    for name in names:
+        if not (isinstance(name, str) and _FILE_NAME.fullmatch(name)):
+            rule = f"1 to {MAX_FILE_NAME_CHARS} characters, without control characters"
+            raise ReachError("INVALID_ARGUMENT", f"a file's name is {rule}, not {name!r:.80}")
+        if names.count(name) > 1:
+            raise ReachError("INVALID_ARGUMENT", f"two files are named {name!r}; rename one")
 
 
 def check_size(what: str, text: str, limit: int) -> None:

@@ -8,7 +8,7 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_PAYLOAD_BYTES, MAX_TEXT_CHARS
 from reach_executor.api.lookup import PEER_TIMEOUT_S, Asker, Lookup, Patience, Peer, not_found
-from reach_executor.core import approvals, inputs, messages, questions
+from reach_executor.core import approvals, files, inputs, messages, questions
 from reach_executor.core.task import Task
 from reach_executor.engine import Engine
 from reach_executor.journal import Journal
@@ -119,6 +119,7 @@ def _approvals(connection: sa.Connection, person: Caller) -> executor_pb2.ListAp
             approval.payload_json = (
                 task.awaited_payload_json or queries.with_payload(connection, task).payload_json
             )
+            approval.files.extend(files.message(file, task.id) for file in task.files)
             listed.approvals.append(approval)
             size += approval.ByteSize()
             if len(listed.approvals) >= MAX_LISTED_APPROVALS or size > MAX_PAYLOAD_BYTES:

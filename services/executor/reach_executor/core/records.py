@@ -2,7 +2,7 @@
 
 from agentreach.v1 import audit_pb2
 from agentreach.wire.limits import KIB
-from reach_executor.core.task import STATE_NAMES, Attempt, Failure, Task, Wait
+from reach_executor.core.task import STATE_NAMES, Attempt, Failure, File, Task, Wait
 
 # A refused caller must not be able to fill the audit store faster than an allowed one.
 MAX_REFUSED_INPUT_CHARS = 64 * KIB
@@ -106,4 +106,15 @@ def approval(
     record.detail = f"payload sha256 {wait.payload_sha256}"
     if approver:
         record.caller, record.origin, record.reason = approver, wait.origin, reason
+    return record
+
+
+def file(task: Task | None, moved: File, outcome: str, by: str, now_us: int) -> audit_pb2.Record:
+    """An upload belongs to no task."""
+    if task is None:
+        record = audit_pb2.Record(kind="file", outcome=outcome, happened_at_ms=now_us // 1000)
+    else:
+        record = _about(task, "file", outcome, now_us)
+    record.caller = by
+    record.detail = f"sha256 {moved.sha256}, {moved.size} bytes, named {moved.name!r}"
     return record

@@ -17,6 +17,7 @@ from agentreach.wire.limits import KIB, MAX_PAYLOAD_BYTES, MAX_TEXT_CHARS
 from reach_executor.core.messages import Fields
 from reach_executor.transports.addresses import Addresses, NeverSent
 from reach_model.endpoints import parse
+from reach_model.plain import plain
 
 CONNECT_TIMEOUT_S = 3.0
 # Common servers refuse longer header lines. Without its checkpoint an attempt starts afresh.
@@ -143,7 +144,7 @@ def _headers(dispatch: Fields) -> dict[str, str]:
     if "history" in dispatch:
         headers["Reach-History"] = _latest_that_fit(dispatch["history"])
     if dispatch.get("files"):
-        headers["Reach-Files"] = _ascii_json(jsontext.dumps(list(map(plain, dispatch["files"]))))
+        headers["Reach-Files"] = json.dumps(list(map(plain, dispatch["files"])))
     return headers
 
 

@@ -1,0 +1,161 @@
+"""A client's uploads and downloads: a chunk at a time, hashed on the way, and through outages."""
+
+import asyncio
+import hashlib
+import itertools
+import os
+import re
+import stat
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import grpc
+
+from agentreach.v1.common_pb2 import File
+from agentreach.v1.files_pb2 import DownloadRequest, UploadRequest
+from agentreach.v1.files_pb2_grpc import FileServiceStub
+from agentreach.wire.channels import Metadata
+from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import new_id
+from agentreach.wire.limits import FILE_CHUNK_BYTES, FILE_PART_BYTES, check_file_names
+from agentreach.wire.retry import is_outage, through_outages
+from agentreach.wire.streams import accepted
+
+MAX_SAVED_NAME_BYTES = 200  # leaves room for a number within the 255 of most file systems
+_NOT_IN_FILE_NAMES = re.compile(r"[^\w.,+=@() -]")
+
+# Gives a channel to an executor for one try, and turns gRPC's failures into ReachError.
+Dial = Callable[[], AbstractAsyncContextManager[tuple[grpc.aio.Channel, Metadata]]]
+
+
+@dataclass(frozen=True)
+class Transfers:
+    dial: Dial
+    patience_s: float
+
+    async def upload(self, path: Path, name: str) -> File:
+        check_file_names([name])
+        with await asyncio.to_thread(_open_regular, path) as source:
+            try:
+                return await self._upload(source, name)
+            except ReachError as error:
+                if not is_outage(error):
+                    raise
+            # Only now does the patience start, because the first try may have outlasted it.
+            uploaded: File = await through_outages(self.patience_s)(self._upload, source, name)
+            return uploaded
+
+    async def download(self, file: File, to: Path) -> Path:
+        """Replaces the file `to`, or adds one to the folder `to`, once the hash is found right."""
+        into_folder = await asyncio.to_thread(to.is_dir)
+        partial = (to if into_folder else to.parent) / f".{new_id()}.part"
+        try:
+            sink = await asyncio.to_thread(partial.open, "xb")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(to)) from None
+        try:
+            with sink:
+                sha256 = await self._download(file, sink)
+            if sha256 != file.sha256:
+                message = f"the bytes of {file.name!r} do not have the hash that it was stored with"
+                raise ReachError("FILE_DAMAGED", message)
+            if into_folder:
+                to = await asyncio.to_thread(_claim, to, local_name(file.name))
+            return await asyncio.to_thread(partial.replace, to)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    async def _upload(self, source: BinaryIO, name: str) -> File:
+        before, digest = os.fstat(source.fileno()), hashlib.sha256()
+        source.seek(0)
+
+        def read() -> bytes:
+            digest.update(data := source.read(FILE_CHUNK_BYTES))
+            now = os.fstat(source.fileno())
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise ReachError("INVALID_ARGUMENT", f"{name!r} changed while it was being sent")
+            return data
+
+        async def send(request: UploadRequest) -> None:
+            with suppress(asyncio.InvalidStateError):  # It has ended; the next read says why.
+                await call.write(request)
+
+        async def receive() -> File:
+            if (response := await call.read()) is grpc.aio.EOF:
+                raise ReachError("UNAVAILABLE", "the upload was broken off", retryable=True)
+            return response.file  # type: ignore[union-attr,no-any-return]
+
+        async with self.dial() as (channel, metadata):
+            call = FileServiceStub(channel).Upload(metadata=metadata)
+            try:
+                await accepted(call)
+                await send(UploadRequest(file=File(name=name, size=before.st_size)))
+                await receive()
+                while data := await asyncio.to_thread(read):
+                    await send(UploadRequest(data=data))
+                    if source.tell() % FILE_PART_BYTES == 0:
+                        await receive()
+                await send(UploadRequest(sha256=digest.hexdigest()))
+                file = await receive()
+                await call.read()  # its end, which a cancel would turn into a failure
+                return file
+            finally:
+                call.cancel()
+
+    async def _download(self, file: File, sink: BinaryIO) -> str:
+        digest = hashlib.sha256()
+        request = DownloadRequest(task_id=file.task_id, file_id=file.file_id)
+
+        def write(data: bytes) -> None:
+            digest.update(data)
+            sink.write(data)
+
+        async def go_on() -> bool:
+            """False after an outage that followed progress, which renews the patience."""
+            request.offset = sink.tell()
+            try:
+                async with self.dial() as (channel, metadata):
+                    call = FileServiceStub(channel).Download(request, metadata=metadata)
+                    try:
+                        async for response in call:
+                            await asyncio.to_thread(write, response.data)
+                    finally:
+                        call.cancel()
+            except ReachError as error:
+                if is_outage(error) and sink.tell() > request.offset:
+                    return False
+                raise
+            return True
+
+        patiently: Callable[..., Awaitable[bool]] = through_outages(self.patience_s)
+        while not await patiently(go_on):
+            pass
+        return digest.hexdigest()
+
+
+def local_name(name: str) -> str:
+    """A name that somebody else chose, made safe: not a path, hidden, an option or a device."""
+    safe = _NOT_IN_FILE_NAMES.sub("_", name).encode()[-MAX_SAVED_NAME_BYTES:]
+    text = safe.decode(errors="ignore").lstrip(". -").rstrip(". ") or "file"
+    device = re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", text)
+    return f"_{text}" if device else text
+
+
+def _open_regular(path: Path) -> BinaryIO:
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for its writer.
+        raise ReachError("INVALID_ARGUMENT", f"{path} is not a regular file")
+    return path.open("rb")
+
+
+def _claim(folder: Path, name: str) -> Path:
+    """Creates an empty file under that name, or under a numbered one if it is taken."""
+    path = wanted = folder / name
+    for number in itertools.count(2):
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+        path = wanted.with_stem(f"{wanted.stem} ({number})")
+    return path

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from agentreach.v1.audit_pb2 import Record, VerifyResponse
+from agentreach.v1.audit_pb2 import ExportResponse, Record, VerifyResponse
 from agentreach.v1.registry_pb2 import Anchor, PublicKey
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
@@ -125,6 +125,11 @@ def export_header(anchor: Anchor, key: PublicKey) -> str:
 
 def export_line(record: Record) -> str:
     return jsontext.dumps(_to_dict(record))
+
+
+def export_lines(part: ExportResponse) -> list[str]:
+    header = [export_header(part.anchor, part.key)] if part.HasField("anchor") else []
+    return [*header, *map(export_line, part.records)]
 
 
 def verify_export(lines: Iterable[str], trusted_key_id: str | None) -> VerifyResponse:

@@ -95,7 +95,7 @@ def test_a_missing_or_bad_token_is_unauthenticated(preview, token):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (b"", "truncated"),
+        (b"{", "truncated"),
         (b"{'skill': 1}", "malformed"),
         (b"[]", "object"),
         (b'{"skill": "\xff"}', "utf-8"),

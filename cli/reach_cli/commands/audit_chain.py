@@ -15,7 +15,7 @@ from reach_cli import options
 from reach_cli.connection import RPC_TIMEOUT_S, connect
 from reach_cli.output import print_json
 from reach_cli.terminal import Styled, note, printable, say
-from reach_model.audit_chain import export_header, export_line, verify_export
+from reach_model.audit_chain import export_lines, verify_export
 
 VERIFY_TIMEOUT_S = 24 * 3600.0  # it reads every record
 
@@ -32,12 +32,9 @@ async def export(
     async with connect() as mesh:
         with _destination(output) as file:
             async for part in mesh.audit.Export(audit_pb2.ExportRequest(), metadata=mesh.metadata):
-                lines = [export_line(record) for record in part.records]
-                count += len(lines)
-                if part.HasField("anchor"):
-                    key_id = part.anchor.key_id
-                    lines.insert(0, export_header(part.anchor, part.key))
-                file.writelines(f"{printable(line)}\n".encode() for line in lines)
+                count += len(part.records)
+                key_id = key_id or part.anchor.key_id
+                file.writelines(f"{printable(line)}\n".encode() for line in export_lines(part))
     note(f"exported {count:,} records, signed by key {key_id}")
 
 

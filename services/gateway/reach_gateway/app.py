@@ -1,52 +1,81 @@
-"""The HTTP endpoints. Each translates to an RPC that is made with the caller's own token."""
+"""Puts the gateway's faces together."""
 
-import msgspec
-from fastapi import FastAPI, Request, Response
+from collections.abc import Awaitable, Callable
+from functools import cache
 
-from agentreach.v1 import router_pb2
-from agentreach.v1.router_pb2_grpc import RouterServiceStub
-from agentreach.wire.status import reach_errors
-from reach_gateway.messages import caller_metadata, json_response, json_text, read_body
-from reach_gateway.problems import answer_errors_as_problems
+from jwt.utils import base64url_encode
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp
+
+from agentreach.wire.errors import ReachError
+from reach_gateway.guard import HostGuard
+from reach_gateway.mesh import Mesh
+from reach_gateway.messages import caller_token, json_response
+from reach_gateway.problems import answer_error
+from reach_gateway.rest.endpoint import Endpoint, Exchange
+from reach_gateway.rest.openapi import describe
+from reach_gateway.rest.table import ENDPOINTS
 from reach_gateway.settings import GatewaySettings
-from reach_model.plain import plain_preview
+from reach_server.auth import Authenticator
 from reach_server.view import RegistryView
 
-RPC_TIMEOUT_S = 10.0
+
+def create_app(settings: GatewaySettings, view: RegistryView) -> ASGIApp:
+    mesh = Mesh(view.peers)
+    routes = [*_rest_routes(mesh, view.authenticator), *_public_routes(settings, mesh)]
+    errors = dict.fromkeys((ReachError, HTTPException, Exception), answer_error)
+    app = Starlette(routes=routes, exception_handlers=errors)
+    app.router.redirect_slashes = False
+    return HostGuard(app, settings)
 
 
-class PreviewBody(msgspec.Struct, forbid_unknown_fields=True):
-    skill: str
-    source: str | None = None
-    version: str | None = None
-    context: msgspec.Raw = msgspec.Raw()
-    payload: msgspec.Raw = msgspec.Raw()
+def _rest_routes(mesh: Mesh, authenticator: Authenticator) -> list[BaseRoute]:
+    def serving(by_verb: dict[str, Endpoint]) -> Callable[[Request], Awaitable[Response]]:
+        async def serve(request: Request) -> Response:
+            endpoint = by_verb.get(request.method) or by_verb["GET"]  # for HEAD
+            token = await caller_token(request, authenticator)
+            return await endpoint.serve(Exchange(request, token, mesh, endpoint))
+
+        return serve
+
+    paths: dict[str, dict[str, Endpoint]] = {}
+    for endpoints in ENDPOINTS.values():
+        for endpoint in endpoints:
+            paths.setdefault(endpoint.path, {})[endpoint.verb] = endpoint
+    return [Route(path, serving(by_verb), methods=list(by_verb)) for path, by_verb in paths.items()]
 
 
-def create_app(settings: GatewaySettings, view: RegistryView) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(title="Agent-Reach", openapi_url=None, redirect_slashes=False)
-    answer_errors_as_problems(app)
+def _public_routes(settings: GatewaySettings, mesh: Mesh) -> list[BaseRoute]:
+    description = cache(lambda: describe(ENDPOINTS))
 
-    @app.get("/v1/discovery")
-    async def discovery() -> Response:
+    async def discovery(request: Request) -> Response:
         address = settings.public_address or settings.address
         return json_response({"address": address, "tls": settings.tls is not None})
 
-    @app.post("/v1/route/preview")
-    async def preview(request: Request) -> Response:
-        metadata = await caller_metadata(request, view.authenticator)
-        body = await read_body(request, PreviewBody)
-        question = router_pb2.PreviewRequest(
-            source=body.source or "",
-            skill=body.skill,
-            version=body.version or "",
-            context_json=json_text(body.context),
-            payload_json=json_text(body.payload),
-        )
-        router = RouterServiceStub(view.peers.pick("router"))
-        with reach_errors("the router"):
-            answer = await router.Preview(question, metadata=metadata, timeout=RPC_TIMEOUT_S)
-        return json_response(plain_preview(answer))
+    async def dispatch_keys(request: Request) -> Response:
+        keys = [
+            {
+                "kty": "OKP",
+                "crv": "Ed25519",
+                "alg": "EdDSA",
+                "use": "sig",
+                "kid": replica.dispatch_key.key_id,
+                "x": base64url_encode(replica.dispatch_key.ed25519).decode(),
+            }
+            for replica in mesh.peers.replicas.values()
+            if replica.HasField("dispatch_key")
+        ]
+        return json_response({"keys": keys})
 
-    return app
+    async def openapi(request: Request) -> Response:
+        return json_response(description())
+
+    return [
+        Route("/v1/discovery", discovery),
+        Route("/v1/dispatch-keys", dispatch_keys),
+        Route("/openapi.json", openapi),
+    ]

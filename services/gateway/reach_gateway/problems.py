@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from http import HTTPStatus
 
-from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from agentreach.wire.errors import CODES, ReachError
 from reach_gateway.messages import json_response
@@ -21,6 +22,7 @@ _STATUS_BY_CODE = {
     "CANCELLED": HTTPStatus.CONFLICT,
     "RESOURCE_EXHAUSTED": HTTPStatus.TOO_MANY_REQUESTS,
     "INTERNAL": HTTPStatus.INTERNAL_SERVER_ERROR,
+    "DATA_LOSS": HTTPStatus.UNPROCESSABLE_ENTITY,
     "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
     "DEADLINE_EXCEEDED": HTTPStatus.GATEWAY_TIMEOUT,
 }
@@ -32,31 +34,9 @@ def status_of(reason: str) -> HTTPStatus:
     return _STATUS_BY_CODE[CODES.get(reason, "ABORTED")]
 
 
-def answer_errors_as_problems(app: FastAPI) -> None:
-    @app.exception_handler(ReachError)
-    async def refused(request: Request, error: ReachError) -> Response:
-        headers = {}
-        if error.reason == "UNAUTHENTICATED":
-            headers["WWW-Authenticate"] = "Bearer"
-        if error.retry_after_ms:
-            headers["Retry-After"] = str(math.ceil(error.retry_after_ms / 1000))
-        return _problem(error, status_of(error.reason), headers)
-
-    @app.exception_handler(HTTPException)
-    async def no_such_endpoint(request: Request, failure: HTTPException) -> Response:
-        status = HTTPStatus(failure.status_code)
-        reason = "NOT_FOUND" if status is HTTPStatus.NOT_FOUND else "INVALID_ARGUMENT"
-        message = f"{request.method} {request.scope['path']}: {failure.detail}"
-        return _problem(ReachError(reason, message), status, failure.headers)
-
-    @app.exception_handler(Exception)
-    async def bug(request: Request, failure: Exception) -> Response:
-        error = ReachError("INTERNAL", "the request failed inside the gateway; its log says why")
-        return await refused(request, error)
-
-
-def _problem(error: ReachError, status: HTTPStatus, headers: Mapping[str, str] | None) -> Response:
-    problem = {
+def problem(error: ReachError, status: HTTPStatus | None = None) -> dict[str, object]:
+    status = status or status_of(error.reason)
+    return {
         "title": status.phrase,
         "status": status.value,
         "reason": error.reason,
@@ -64,4 +44,26 @@ def _problem(error: ReachError, status: HTTPStatus, headers: Mapping[str, str] |
         "details": error.details,
         "retryable": error.retryable,
     }
-    return json_response(problem, status, headers, "application/problem+json")
+
+
+def problem_response(
+    error: ReachError, status: HTTPStatus | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    status, headers = status or status_of(error.reason), dict(headers or {})
+    if error.reason == "UNAUTHENTICATED":
+        headers["WWW-Authenticate"] = "Bearer"
+    if error.retry_after_ms:
+        headers["Retry-After"] = str(math.ceil(error.retry_after_ms / 1000))
+    return json_response(problem(error, status), status, headers, "application/problem+json")
+
+
+async def answer_error(request: Request, failure: Exception) -> Response:
+    if isinstance(failure, ReachError):
+        return problem_response(failure)
+    if isinstance(failure, HTTPException):
+        status = HTTPStatus(failure.status_code)
+        reason = "NOT_FOUND" if status is HTTPStatus.NOT_FOUND else "INVALID_ARGUMENT"
+        message = f"{request.method} {request.scope['path']}: {failure.detail}"
+        return problem_response(ReachError(reason, message), status, failure.headers)
+    message = "the request failed inside the gateway; its log says why"
+    return problem_response(ReachError("INTERNAL", message))

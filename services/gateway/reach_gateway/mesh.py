@@ -1,0 +1,118 @@
+"""Makes any RPC of the mesh with a caller's own token. The request's type says which."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from functools import lru_cache
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from agentreach.v1 import (
+    audit_pb2,
+    executor_pb2,
+    files_pb2,
+    registry_pb2,
+    replica_pb2,
+    router_pb2,
+)
+from agentreach.wire.channels import bearer
+from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import new_id
+from agentreach.wire.retry import is_outage, through_outages
+from agentreach.wire.status import reach_errors
+from reach_server.peers import Peers
+
+RPC_TIMEOUT_S = 30.0  # beyond any wait that the request asks for
+OUTAGE_PATIENCE_S = 10.0  # long enough for a dead executor's tasks to be adopted
+LONG_POLL_MS = 15_000  # below the idle limit of common proxies
+
+_SERVED_BY = {
+    "registry": (registry_pb2, replica_pb2),
+    "router": (router_pb2,),
+    "executor": (executor_pb2, files_pb2),
+    "audit": (audit_pb2,),
+}
+# By the name of the request: each RPC has its own.
+METHODS: dict[str, tuple[str, MethodDescriptor]] = {
+    method.input_type.name: (service, method)
+    for service, modules in _SERVED_BY.items()
+    for module in modules
+    for descriptor in module.DESCRIPTOR.services_by_name.values()
+    for method in descriptor.methods
+}
+
+
+class Mesh:
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+
+    async def call(self, request: Message, token: str, timeout_s: float = RPC_TIMEOUT_S) -> Any:
+        """Tries other replicas while one is away. Raises ReachError."""
+        timeout_s += getattr(request, "wait_ms", 0) / 1000
+        try:
+            return await self._send(request, token, timeout_s)
+        except ReachError as error:
+            if not is_outage(error):
+                raise
+        await asyncio.sleep(0.05)
+        return await through_outages(OUTAGE_PATIENCE_S)(self._send, request, token, timeout_s)
+
+    async def submit(self, request: executor_pb2.SubmitRequest, token: str) -> executor_pb2.Task:
+        """Gives the call a key if it needs one, so that sending it again is safe."""
+        if not (request.idempotency_key or request.parent_token or request.resume_task_id):
+            request.idempotency_key = new_id()
+        try:
+            response: executor_pb2.SubmitResponse = await self.call(request, token)
+        except ReachError as error:
+            if is_outage(error) and request.idempotency_key:
+                error.details["idempotency_key"] = request.idempotency_key
+                error.message += "; the call may have been accepted, so repeat it with its key"
+            raise
+        return response.task
+
+    async def pages(
+        self, task_id: str, after: int, token: str
+    ) -> AsyncGenerator[executor_pb2.ReadEventsResponse]:
+        """A task's events to its end. The first page comes at once; an idle one is empty."""
+        request = executor_pb2.ReadEventsRequest(task_id=task_id, after_sequence=after)
+        while True:
+            page: executor_pb2.ReadEventsResponse = await self.call(request, token)
+            yield page
+            if page.finished:
+                return
+            request.wait_ms = LONG_POLL_MS
+            if page.events:
+                request.after_sequence = page.events[-1].sequence
+
+    async def stream(self, request: Message, token: str) -> AsyncGenerator[Any]:
+        service, method = METHODS[request.DESCRIPTOR.name]
+        call = self.rpc(service, method)(request, metadata=bearer(token))
+        try:
+            with reach_errors(f"the {service}"):
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    def rpc(self, service: str, method: MethodDescriptor) -> Any:
+        return _callable(self.peers.pick(service), method)
+
+    async def _send(self, request: Message, token: str, timeout_s: float) -> Any:
+        service, method = METHODS[request.DESCRIPTOR.name]
+        with reach_errors(f"the {service}"):
+            rpc = self.rpc(service, method)
+            return await rpc(request, metadata=bearer(token), timeout=timeout_s)
+
+
+@lru_cache(maxsize=512)
+def _callable(channel: grpc.aio.Channel, method: MethodDescriptor) -> Any:
+    sends = "stream" if method.client_streaming else "unary"
+    receives = "stream" if method.server_streaming else "unary"
+    return getattr(channel, f"{sends}_{receives}")(
+        f"/{method.containing_service.full_name}/{method.name}",
+        message_factory.GetMessageClass(method.input_type).SerializeToString,
+        message_factory.GetMessageClass(method.output_type).FromString,
+    )

@@ -36,6 +36,7 @@ class Program:
 
 
 PROGRAMS = {
+    "chromium": Program(debian="chromium", folder="usr/lib/chromium"),
     "etcd": Program(debian="etcd-server", conda="etcd"),
     "etcdctl": Program(debian="etcd-client", conda="etcd", version="version"),
     "go": Program(conda="go-nocgo>=1.26", version="version"),

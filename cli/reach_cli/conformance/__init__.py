@@ -1,0 +1,1 @@
+"""Checks an agent, in any language, against the contract."""

@@ -52,7 +52,8 @@ class Server:
         problem: Callable[[], str | None],
     ) -> None:
         self._own_problem = problem
-        self._stopping = False
+        # Probes are answered at once, while the service that `problem` asks is still being built.
+        self._not_serving: str | None = "starting"
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._endpoints = Endpoints(authenticator)
         self._health = health.aio.HealthServicer()
@@ -87,11 +88,12 @@ class Server:
         reflection.enable_server_reflection(names, self._grpc)
         await self._set_health(serving=False)
         await self._grpc.start()
+        self._not_serving = None
         background = asyncio.create_task(first_to_end(self._report_health(), *jobs))
         try:
             await asyncio.shield(background)
         finally:
-            self._stopping = True
+            self._not_serving = "shutting down"
             self._endpoints.close_streams()
             await self._grpc.stop(STOP_GRACE_S)
             background.cancel()
@@ -116,7 +118,7 @@ class Server:
             raise ReachError("INVALID_ARGUMENT", f"cannot listen on {address}: {cause}") from None
 
     def _problem(self) -> str | None:
-        return "shutting down" if self._stopping else self._own_problem()
+        return self._not_serving or self._own_problem()
 
     async def _report_health(self) -> NoReturn:
         where = {"address": self._listening, "metrics_address": self.replica.metrics_address}

@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: setup demo test verify fix protos bench chaos
+.PHONY: setup demo test verify fix protos stubs bench chaos eval
 
 setup: $(READY)
 
@@ -37,6 +37,12 @@ fix: $(READY)
 
 protos: $(READY)
 	$(BIN)/python -m tools.stubs
+
+stubs: $(READY)
+	$(BIN)/python -m tools.examples $(ONLY)
+
+eval: $(READY)
+	$(BIN)/python -m tools.search_eval "$(or $(DATA),$(error set DATA to a folder of sets; see docs/search.md))" $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m bench $(ARGS)

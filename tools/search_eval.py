@@ -30,7 +30,7 @@ from reach_model.schemas import compile_schema
 TOP_K = 5
 SKILLS_PER_AGENT = 200
 INDEXING_LIMIT_S = 1800
-TIMED_QUERIES = 100  # of each set
+TIMED_QUERIES = 60  # of each set, roughly, spread evenly through it
 NARROW_SKILLS = 100
 _TYPE_NAMES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
 _TYPE_NAMES |= {"list": "array", "dict": "object"}
@@ -167,11 +167,14 @@ def report_latency(folders: Sequence[Path], size: int) -> None:
     with bench_of(tools) as bench:
         print(f"milliseconds for one search at a time among {size:,} skills")
         for folder in folders:
-            queries = [row["query"] for row in read(folder / "queries.jsonl")[:TIMED_QUERIES]]
+            rows = read(folder / "queries.jsonl")
+            queries = [row["query"] for row in rows[:: max(1, len(rows) // TIMED_QUERIES)]]
             for who in ("wide", "narrow"):
                 times = [bench.time_ms(query, who) for query in queries]
                 p50, p95 = median(times), quantiles(times * 2, n=20)[-1]
-                print(f"  {folder.name:<14} {who:<6} rights  p50 {p50:.1f}  p95 {p95:.1f}")
+                print(
+                    f"  {folder.name:<14} {who:<6} rights  p50 {p50:.1f}  p95 {p95:.1f}", flush=True
+                )
 
 
 def main() -> None:

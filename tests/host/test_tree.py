@@ -122,7 +122,9 @@ def gone(pid):
     ],
 )
 def test_a_caller_is_shown_the_names_that_it_would_call(admin, caller, names):
-    assert [each.skill.name for each in admin.ListSkills(source=caller).skills] == names
+    # Skills of the hosts of earlier tests are still known, but offline.
+    online = [each for each in admin.ListSkills(source=caller).skills if each.agent_ids]
+    assert [each.skill.name for each in online] == names
 
 
 def test_a_local_tool_shadows_the_shared_one_with_its_own_schema(call):

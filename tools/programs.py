@@ -133,9 +133,8 @@ def _from_debian(name: str, home: Path) -> None:
         for package in Path(scratch, "archives").glob("*.deb"):
             _run("dpkg-deb", "--extract", package, root)
     # Launchers point at the unpacked libraries by relative paths, so the folder can be copied.
-    libraries = ":".join(
-        f"$root/{folder.relative_to(root)}" for folder in root.glob("**/lib/*-linux-*")
-    )
+    folders = [*root.glob("**/lib/*-linux-*"), *root.glob("**/lib/*-linux-*/pulseaudio")]
+    libraries = ":".join(f"$root/{folder.relative_to(root)}" for folder in folders)
     (home / "bin").mkdir()
     for each in (name, *program.beside):
         for binary in root.glob(f"{program.folder}/{each}"):

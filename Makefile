@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 READY := .venv/.synced
 
-.PHONY: setup demo test verify fix protos stubs bench chaos eval
+.PHONY: setup demo test verify fix protos stubs bench chaos soak eval
 
 setup: $(READY)
 
@@ -46,3 +46,11 @@ eval: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m bench $(ARGS)
+
+chaos: $(READY)
+	$(BIN)/python -m chaos faults $(ARGS)
+	$(BIN)/python -m chaos scenarios
+	$(BIN)/pytest -q -m slow tests/robustness
+
+soak: $(READY)
+	$(BIN)/python -m chaos soak $(ARGS)

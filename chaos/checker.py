@@ -150,7 +150,7 @@ def wrong_slots(history: History, tasks: Tasks) -> Iterator[str]:
         yield f"the slot {slot} is still held"
     # An abandoned attempt gives up its slot while its handler may go on, so only those count
     # whose result was taken.
-    edges = defaultdict(list)
+    edges: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
     for span in history.spans:
         task = tasks.get(span.task_id)
         if task and task.outcome.state == "succeeded" and task.attempt == span.attempt:

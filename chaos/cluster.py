@@ -65,6 +65,7 @@ class Cluster:
         undo.callback(self.mesh.kill)
         # The one address that agents are given.
         self.door = self._proxy("door")
+        self.mesh.address = self.door.address
         fronts = {service: [Proxy() for _ in range(REPLICAS)] for service in SERVICES}
         registries = ",".join(front.address for front in fronts["registry"])
         for service, proxies in fronts.items():

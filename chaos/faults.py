@@ -15,10 +15,10 @@ from aetcd import rpc
 
 from chaos.cluster import ETCD_MEMBERS, RPC_TIMEOUT_S, Cluster, channel_to
 from chaos.history import Fault
-from chaos.processes import Process, name_of, wait_for
+from chaos.processes import POLL_S, Process, name_of, wait_for
 from reach_cli.local.process import ServiceProcess
 
-INTERVAL_S = 1.4  # between the starts of two faults
+INTERVAL_S = 1.4  # at least, between the starts of two faults
 # Longer than an agent's lease (3 s in a run), an executor's (3 s) and a listing's (5 s).
 PAST_THE_LEASE_S = (4.0, 5.0)
 PAST_THE_LISTING_S = (5.5, 6.5)
@@ -214,9 +214,14 @@ def schedule(seed: int, count: int) -> list[str]:
 
 
 def inject_all(
-    cluster: Cluster, seed: int, count: int, deadline: float, on_fault: Callable[[Fault], object]
+    cluster: Cluster,
+    seed: int,
+    count: int,
+    deadline: float,
+    is_due: Callable[[int], bool],
+    on_fault: Callable[[Fault], object],
 ) -> None:
-    """None starts after the deadline, a time of `time.monotonic`."""
+    """Each waits until `is_due(its number)`. None starts after the deadline (`time.monotonic`)."""
     began = time.monotonic()
 
     def inject(number: int, kind: str) -> None:
@@ -230,9 +235,16 @@ def inject_all(
             stack.callback(lane.shutdown, cancel_futures=True)
         injected: list[Future[None]] = []
         for number, kind in enumerate(schedule(seed, count)):
+            while not is_due(number) and time.monotonic() < deadline:
+                time.sleep(POLL_S)
+                _raise_any_failure(injected)
             injected.append(lanes[KINDS[kind].lane].submit(inject, number, kind))
             time.sleep(INTERVAL_S if time.monotonic() < deadline else 0)
-            for future in filter(Future.done, injected):
-                future.result()
+            _raise_any_failure(injected)
         for future in injected:
             future.result()
+
+
+def _raise_any_failure(futures: list[Future[None]]) -> None:
+    for future in filter(Future.done, futures):
+        future.result()

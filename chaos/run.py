@@ -3,7 +3,9 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 from chaos import evidence, faults, workload
 from chaos.checker import Minimum
@@ -14,6 +16,9 @@ from chaos.processes import PATIENCE_S, wait_for
 CALLERS = 2
 MIN_PER_SECOND = 80
 MAX_PER_SECOND = 1000
+# A fault waits for this share of its part of the traffic. On a slow machine faults would otherwise
+# come faster than the mesh can restart, and find nothing to break.
+PACE = 0.7
 COUNT_EVERY_S = 1.0  # Counting a full table is no small load.
 
 
@@ -39,7 +44,8 @@ def traffic(cluster: Cluster, seed: int, per_second: float) -> Iterator[None]:
         )
         for number in range(1, CALLERS + 1)
     ]
-    wait_for("traffic", lambda: evidence.count(cluster.database, "tasks") >= per_second)
+    for caller in callers:
+        wait_for("traffic", partial(_has_notes, cluster.directory / f"{caller.role.name}.notes"))
     yield
     (cluster.directory / workload.FAULTS_OVER).touch()
     wait_for(
@@ -47,6 +53,10 @@ def traffic(cluster: Cluster, seed: int, per_second: float) -> Iterator[None]:
         lambda: not any(caller.alive for caller in callers),
         workload.SETTLE_S + PATIENCE_S,
     )
+
+
+def _has_notes(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def run(
@@ -67,8 +77,16 @@ def run(
 
     wanted_per_second = tasks / (max(fault_count, 1) * faults.INTERVAL_S)
     per_second = min(max(wanted_per_second, MIN_PER_SECOND), MAX_PER_SECOND)
-    with traffic(cluster, seed, per_second):
-        faults.inject_all(cluster, seed, fault_count, deadline, note)
+    with traffic(cluster, seed, per_second), ExitStack() as files:
+        notes = [files.enter_context(p.open("rb")) for p in cluster.directory.glob("caller*.notes")]
+        ended = 0
+
+        def is_due(number: int) -> bool:
+            nonlocal ended
+            ended += sum(file.read().count(b"\n") for file in notes)
+            return ended >= PACE * tasks * number / fault_count
+
+        faults.inject_all(cluster, seed, fault_count, deadline, is_due, note)
         cluster.wait_ready()
         cluster.wait_registered()
         with suppress(TimeoutError):  # The checker fails a run that did too little.

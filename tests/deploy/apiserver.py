@@ -84,7 +84,7 @@ def running_apiserver(directory, etcd_address):
         f"--tls-private-key-file={server.tls.key_file}",
         f"--etcd-servers=http://{etcd_address}",
         f"--etcd-prefix=/kubernetes-{os.getpid()}",
-        # It needs a later etcd than Debian's, and costs seconds at the start.
+        # Nothing here watches.
         "--watch-cache=false",
         f"--token-auth-file={directory}/tokens.csv",
         "--authorization-mode=RBAC",

@@ -56,11 +56,11 @@ async def revoke(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    if sum(map(bool, (subject, token_id, key_id))) != 1:
+    targets = {"subject": subject, "token_id": token_id, "key_id": key_id}
+    given = {name: value for name, value in targets.items() if value}
+    if len(given) != 1:
         raise options.invalid("give either a SUBJECT or --id or --key")
-    request = registry_pb2.RevokeTokenRequest(
-        subject=subject or None, token_id=token_id or None, key_id=key_id or None
-    )
+    request = registry_pb2.RevokeTokenRequest(**given)
     async with connect() as mesh:
         await mesh.ask(mesh.registry.RevokeToken, request)
     if as_json:

@@ -36,7 +36,7 @@ FLAWS = {
     "progress": ("grpc", {"progress": "sent no progress"}),
     "buffering": ("http", {"progress": "came only with the output"}),
     "cancel": ("attached", {"cancel": "went on reporting", "deadline": "went on reporting"}),
-    "deadline": ("grpc", {"deadline": "gave up with over half of timeout_ms left"}),
+    "deadline": ("grpc", {"deadline": "gave up with over a quarter of timeout_ms left"}),
     "errors": ("grpc", {"errors": "send an error report"}),
     "shutdown": ("grpc", {"shutdown": "did not Deregister"}),
     "drain": ("grpc", {"shutdown": "the call that ran at SIGTERM did not succeed"}),

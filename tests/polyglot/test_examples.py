@@ -17,6 +17,7 @@ from agentreach.wire.channels import CLIENT_OPTIONS
 from agentreach.wire.errors import CODES
 from tests.support.agents import grpc_endpoint
 from tests.support.stage import Stage, name
+from tests.support.waiting import until
 from tools.programs import find
 
 pytestmark = pytest.mark.timeout(900)  # The first use builds the examples.
@@ -70,13 +71,19 @@ def test_a_task_called_from_java_fails_over_from_go_to_typescript(stage, start):
     ready(go)
     stage.admin.Drain(agent_id=ready(typescript).subject)
     caller = start("java", "caller", "visitor", "count", '{"to": 25}')
-    assert caller.stderr.readline() == f"attempt 1 on {go.subject}\n"
-    stage.admin.Drain(agent_id=typescript.subject, undo=True)
-    assert caller.stderr.readline() == 'progress "1"\n'
+    until(
+        lambda: any(
+            task.agent_id == go.subject and stage.now(task).HasField("progress")
+            for task in stage.admin.ListTasks(skill="count").tasks
+        ),
+        timeout=120,
+    )
     go.kill()
+    stage.admin.Drain(agent_id=typescript.subject, undo=True)
 
     assert json.loads(caller.stdout.read()) == {"counted": 25, "by": typescript.subject}
     assert caller.wait() == 0
+    assert caller.stderr.readline() == f"attempt 1 on {go.subject}\n"
     resumed = re.search(rf'on {typescript.subject}\nprogress "(\d+)"', caller.stderr.read())
     assert int(resumed[1]) > 1
 

@@ -56,7 +56,9 @@ def check_agent(
     plan = Plan(
         command,
         skill,
-        *map(options.payload_json, (payload, slow_payload, failing_payload)),
+        payload=options.payload_json(payload),
+        slow_payload=options.payload_json(slow_payload),
+        failing_payload=options.payload_json(failing_payload),
         patience_s=options.duration_ms(patience, "--patience") / 1000,
         timeout_s=options.duration_ms(timeout, "--timeout") / 1000,
     )

@@ -16,7 +16,7 @@ from reach_cli.options import invalid
 from reach_cli.output import brief
 
 # A quicker call cannot be interrupted with any certainty.
-MIN_SLOW_S = 1.5
+MIN_SLOW_S = 2
 # Reports may be on their way for this long after a cancel.
 LATE_S = 1.0
 # Events that came this close to the output were held back for it.
@@ -99,14 +99,14 @@ class Checks:
     async def deadline(self) -> str:
         self._require_slow()
         started = time.monotonic()
-        task_id = await self._agent.submit(self._plan.slow_payload, self._slow_s / 4)
+        task_id = await self._agent.submit(self._plan.slow_payload, timeout_s := self._slow_s / 3)
         task = await self._agent.outcome(task_id, self._slow_s + self._plan.patience_s)
         self._agent.require_alive()
         if task.state == executor_pb2.TASK_STATE_SUCCEEDED or not task.attempt:
             raise Unchecked("the deadline did not fall within the slow call")
         # An agent that watches the time itself may give up a moment before the mesh does.
-        if (task.ended_at_ms - task.created_at_ms) / 1000 < self._slow_s / 8:
-            raise Fault(f"it gave up with over half of timeout_ms left: {_ending(task)}")
+        if (task.ended_at_ms - task.created_at_ms) / 1000 < 0.75 * timeout_s:
+            raise Fault(f"it gave up with over a quarter of timeout_ms left: {_ending(task)}")
         return await self._stops([task_id], started, "a timeout")
 
     async def errors(self) -> str:

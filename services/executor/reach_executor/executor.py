@@ -107,7 +107,7 @@ class Executor:
             files_pb2.DESCRIPTOR.services_by_name["FileService"],
             FileService(vault, FileAccess(lookup, database), lookup, engine, journal, outbox),
         )
-        health.watch("database", lambda: (problem := journal.problem) and problem.message)
+        health.watch("database", lambda: error.message if (error := journal.problem) else None)
         health.watch("rules", plans.problem)
         health.watch("audit", outbox.problem)
         REGISTRY.register(metrics.Tasks(engine.live))

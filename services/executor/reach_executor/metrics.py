@@ -1,6 +1,6 @@
 """The executor's Prometheus metrics.
 
-What every task touches is counted in plain lists, at a tenth of the cost of the client's classes.
+What every task touches is counted in plain lists, which cost far less than the client's classes.
 """
 
 import time

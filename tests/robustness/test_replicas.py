@@ -1,5 +1,6 @@
 """SDK agents on several executors that come and go."""
 
+import json
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ from agent_reach_sdk import Chunk
 from chaos.outside import reaching_only
 from chaos.processes import tasks_ended
 from chaos.proxy import Proxy
-from tests.support.client import Client
+from reach_executor.store.queries import SMALL_BYTES
+from tests.support.client import Client, refused
 from tests.support.waiting import until
 
 SERVICES = ("registry", "router", "executor")
@@ -131,3 +133,19 @@ def test_clients_find_a_new_executor_spread_over_both_and_leave_a_dead_one(mesh,
     before = tasks_ended(new)
     everyone_calls()
     assert tasks_ended(new) - before == len(callers)
+
+
+@pytest.mark.parametrize("size", [1, SMALL_BYTES + 1])
+def test_a_repeat_at_another_executor_gets_the_stored_answer(mesh, connect, offer, size):
+    skill = offer(connect(mesh), lambda text: text)
+    request = {"skill": skill, "idempotency_key": skill, "wait_ms": 10_000}
+    payload, other = (json.dumps({"text": letter * size}) for letter in "ab")
+    answers = []
+    for executor in mesh.executors:
+        with Client(executor.address, mesh.token("repeater")) as client:
+            task_id = client.Submit(payload_json=payload, **request).task.task_id
+            answers.append(client.GetTask(task_id=task_id, wait_ms=50_000).task)
+            with refused("IDEMPOTENCY_CONFLICT"):
+                client.Submit(payload_json=other, **request)
+    assert answers[0] == answers[1]
+    assert json.loads(answers[1].output_json) == "a" * size

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
@@ -43,7 +44,7 @@ PEER_TIMEOUT_S = 5.0
 class Asker:
     caller: Caller
     token: str
-    # Entered around each read of the store, so that one session cannot take all readers.
+    # Entered around each read that is not shared, so that one session cannot take all readers.
     turn: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
 
@@ -64,7 +65,7 @@ class Lookup:
         self._address = address
         self._by_id = Loader(database, queries.by_ids)
         self._by_key = Loader(database, queries.by_keys)
-        self._outputs = Loader(database, queries.last_events)
+        self._last_pages = Loader(database, queries.small_last_pages)
         self._ownerless = 0  # requests that are waiting to look again
 
     async def read(self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
@@ -75,20 +76,21 @@ class Lookup:
         """Without regard to who may see it."""
         if live := self._engine.find(task_id):
             return live
-        async with asker.turn():
-            stored = await self._by_id.get(task_id)
+        stored = await self._by_id.get(task_id)
         return self._engine.find(task_id) or stored
 
     async def by_key(self, key: bytes, asker: Asker) -> Task | None:
-        async with asker.turn():
-            return await self._by_key.get(key)
+        known = await self._by_key.get(key)
+        if known is None or known.payload_json:
+            return known
+        return await self.read(asker, partial(queries.with_payload, task=known))
 
     async def with_output(self, ended: Task, asker: Asker) -> Task:
-        if ended.phase == SUCCEEDED or ended.part:
-            async with asker.turn():
-                if end := await self._outputs.get(ended.id):
-                    ended.output_json, ended.ending = end.output_json, end.ending
-        return ended
+        if not (ended.phase == SUCCEEDED or ended.part):
+            return ended
+        if page := await self._last_pages.get(ended.id):
+            return queries.take_output(ended, page)
+        return await self.read(asker, partial(queries.with_output, task=ended))
 
     async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
         found = await self.find(task_id, asker)

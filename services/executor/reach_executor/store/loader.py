@@ -12,7 +12,7 @@ from reach_server.sql import Database
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-KEYS_PER_READ = 32  # A value can be as large as a payload.
+KEYS_PER_READ = 128
 
 
 class Loader(Generic[Key, Value]):

@@ -32,6 +32,7 @@ from reach_model.identity import Caller
 from reach_server.sql import matching
 
 PAGES_PER_READ = 256
+SMALL_BYTES = 4096  # a payload or output that is read along with those of other tasks
 
 
 class Stored(NamedTuple):
@@ -43,17 +44,21 @@ class Stored(NamedTuple):
 
 _WANTED: sa.BindParameter[Any] = sa.bindparam("wanted", expanding=True)
 _LOG_ROW = sa.select().where(task_log.c.task_id == tasks.c.id).limit(1)
-_INPUTS = _LOG_ROW.add_columns(task_log.c.inputs).order_by(task_log.c.last_sequence)
-_LAST_PAGE = _LOG_ROW.add_columns(task_log.c.events).order_by(task_log.c.last_sequence.desc())
+_FIRST_ROW = _LOG_ROW.order_by(task_log.c.last_sequence)
+_LAST_ROW = _LOG_ROW.order_by(task_log.c.last_sequence.desc())
+_SMALL_INPUTS, _SMALL_LAST_PAGE = (
+    row.add_columns(sa.case((sa.func.length(column) <= SMALL_BYTES, column))).scalar_subquery()
+    for row, column in ((_FIRST_ROW, task_log.c.inputs), (_LAST_ROW, task_log.c.events))
+)
 _BY_IDS = (
     sa.select(tasks.c.id, tasks.c.snapshot, executors.c.address)
     .select_from(tasks.outerjoin(executors, executors.c.id == tasks.c.owner))
     .where(tasks.c.id.in_(_WANTED))
 )
-_BY_KEYS = sa.select(tasks.c.call_key, tasks.c.snapshot, _INPUTS.scalar_subquery()).where(
+_BY_KEYS = sa.select(tasks.c.call_key, tasks.c.snapshot, _SMALL_INPUTS).where(
     tasks.c.call_key.in_(_WANTED)
 )
-_OUTPUTS = sa.select(tasks.c.id, _LAST_PAGE.scalar_subquery()).where(tasks.c.id.in_(_WANTED))
+_ENDS = sa.select(tasks.c.id, _SMALL_LAST_PAGE).where(tasks.c.id.in_(_WANTED))
 
 
 def by_ids(connection: sa.Connection, ids: Collection[str]) -> dict[str, Stored]:
@@ -67,16 +72,23 @@ def by_id(connection: sa.Connection, task_id: str) -> Stored | None:
 
 
 def by_keys(connection: sa.Connection, keys: Collection[bytes]) -> dict[bytes, Task]:
-    """With their payloads."""
-    rows = connection.execute(_BY_KEYS, {"wanted": list(keys)})
-    return {key: restore_inputs(decode_task(snapshot), inputs) for key, snapshot, inputs in rows}
+    """With their payloads, where those are small."""
+    found = {}
+    for key, snapshot, inputs in connection.execute(_BY_KEYS, {"wanted": list(keys)}):
+        task = decode_task(snapshot)
+        found[key] = restore_inputs(task, inputs) if inputs else task
+    return found
 
 
-def last_events(connection: sa.Connection, ids: Collection[str]) -> dict[str, StateChanged]:
-    """Of tasks that have ended."""
-    rows = connection.execute(_OUTPUTS, {"wanted": list(ids)})
-    ends = ((task_id, decode_events(page)[-1]) for task_id, page in rows)
-    return {task_id: end for task_id, end in ends if isinstance(end, StateChanged)}
+def small_last_pages(connection: sa.Connection, ids: Collection[str]) -> dict[str, bytes | None]:
+    return {row[0]: row[1] for row in connection.execute(_ENDS, {"wanted": list(ids)})}
+
+
+def take_output(task: Task, last_page: bytes) -> Task:
+    end = decode_events(last_page)[-1]
+    assert isinstance(end, StateChanged)
+    task.output_json, task.ending = end.output_json, end.ending
+    return task
 
 
 def with_payload(connection: sa.Connection, task: Task) -> Task:
@@ -86,9 +98,11 @@ def with_payload(connection: sa.Connection, task: Task) -> Task:
 
 
 def with_output(connection: sa.Connection, task: Task) -> Task:
-    if task.ended_at_us and (end := last_events(connection, [task.id]).get(task.id)):
-        task.output_json, task.ending = end.output_json, end.ending
-    return task
+    last = sa.select(task_log.c.events).where(
+        task_log.c.task_id == task.id, task_log.c.last_sequence == task.sequence
+    )
+    page = connection.scalar(last) if task.ended_at_us else None
+    return take_output(task, page) if page else task
 
 
 def unfinished(connection: sa.Connection, ids: Collection[str]) -> list[Task]:

@@ -8,9 +8,11 @@ from obstore.store import S3Store
 
 from agent_reach_sdk import Agent
 from agentreach.wire.limits import MIB
+from tests.support.client import Client
+from tests.support.files import upload
 from tests.support.waiting import until
 
-SIZE = 192 * MIB
+SIZE = 160 * MIB
 MAX_GROWTH = SIZE // 2
 
 
@@ -25,11 +27,12 @@ def test_a_large_file_takes_little_memory_and_outlives_executors(new_mesh, bucke
         Agent("caller").connect(mesh.address, token=mesh.admin_token) as caller,
         ThreadPoolExecutor() as threads,
     ):
-        executor = mesh["executor"]
+        executor, tokens = mesh["executor"], []
 
         @keeper.skill("keep", scope="read_only", allowed_callers=["*"])
         def keep(ctx):
             ctx.attach(ctx.files["large"], "kept")
+            tokens.append(ctx._attempt.dispatch.dispatch_token)
             return ctx.ask("Done?")
 
         def memory():
@@ -58,9 +61,14 @@ def test_a_large_file_takes_little_memory_and_outlives_executors(new_mesh, bucke
             lambda: S3Store.from_url(bucket).list().collect(),
         )
         assert task.wait_question(60)
-        executor.kill()
-        executor.start()
+        # Only the executor that owns the task can commit an attachment; another passes it on.
+        peer = mesh.add_replica("executor")
+        peer.wait_ready()
+        with Client(peer.address, mesh.token("keeper")) as client:
+            client.AttachFile(dispatch_token=tokens[0], file=upload(client, b"", "second"))
+        peer.stop()
         assert task.reply("yes").wait_result(60) == "yes"
+        assert list(task.files) == ["kept", "second"]
         saved = through_a_death(
             lambda: task.download("kept", tmp_path),
             lambda: any(part.stat().st_size for part in tmp_path.glob(".*.part")),

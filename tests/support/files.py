@@ -40,10 +40,12 @@ class Seaweed(Daemon):
         command = [find("weed"), "server", f"-dir={directory}", "-s3", "-s3.config=s3.json"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
         command += ["-master.telemetry=false", "-master.telemetry.url=", "-master.peers=none"]
-        command += ["-master.volumeSizeLimitMB=256", "-volume.max=16", "-volume.minFreeSpace=0"]
+        command += ["-master.volumeSizeLimitMB=4096", "-volume.max=16", "-volume.minFreeSpace=0"]
         for port, part in zip(self._ports[::2], ("master", "volume", "filer", "s3"), strict=True):
             command += [f"-{part}.port={port}", f"-{part}.port.grpc={port + 1}"]
         environment = {"PATH": os.environ["PATH"], "HOME": str(directory)}
+        # In its first 15 s it makes only one volume, and by default a bucket waits for seven.
+        environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
         super().__init__(command, directory / "log", cwd=directory, env=environment)
 
     @property

@@ -45,7 +45,11 @@ def test_an_answer_is_checked_and_arrives_as_the_type_asked_for(offer, caller):
     assert (question.text, question.schema["required"]) == ("When?", ["day", "boxes"])
     with refused("INVALID_INPUT", "boxes"):
         task.reply({"day": "2027-01-04"})
-    task.reply(Delivery(date(2027, 1, 4), 2))
+    task.reply({"day": "soon", "boxes": 2})
+    question = task.wait_question()
+    assert question.text.startswith("When? (day: Input should be a valid date")
+    for _ in range(2):  # A resend is harmless.
+        task.reply(Delivery(date(2027, 1, 4), 2), question)
     assert task.wait_question().text == "Sure?"
     with refused("NOT_WAITING"):
         task.reply(False, question)

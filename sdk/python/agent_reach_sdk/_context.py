@@ -262,9 +262,14 @@ class _Context:
             schema, parse = schema_of(schema), parser_of(schema)
         schema_json = "" if schema is None else jsontext.dumps(schema, "schema")
         token = self._attempt.dispatch.dispatch_token
-        asked = await self._line.submit(*_commands.question(text, schema_json, timeout_ms, token))
-        answer = await AsyncTask(self._line, asked).wait_result()
-        return parse(jsontext.dumps(answer)) if parse else answer
+        wording = text
+        while True:
+            question = _commands.question(wording, schema_json, timeout_ms, token)
+            answer = await AsyncTask(self._line, await self._line.submit(*question)).wait_result()
+            try:
+                return parse(jsontext.dumps(answer)) if parse else answer
+            except ValueError as problem:  # A type can demand more than its schema says.
+                wording = f"{text} ({_commands.brief(problem)})"
 
 
 class TaskContext(_Context):

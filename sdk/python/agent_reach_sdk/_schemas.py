@@ -30,8 +30,18 @@ def schema_of(hint: Any, *, output: bool = False) -> dict[str, Any]:
 
 
 def parser_of(hint: Any) -> Callable[[str], Any]:
-    """Reads JSON text as a value of the type."""
-    return pydantic.TypeAdapter(hint).validate_json
+    """Reads JSON text as a value of the type, or raises ValueError with what is wrong."""
+    adapter = pydantic.TypeAdapter(hint)
+
+    def parse(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise ValueError(f"{where}: {problem['msg']}".removeprefix(": ")) from None
+
+    return parse
 
 
 def returned_schema(hint: Any) -> dict[str, Any] | None:

@@ -80,6 +80,11 @@ class Steering:
             found = await self._lookup.visible(request.task_id, asker)
             if not (caller.has_role("admin") or await self._lookup.is_caller(found.task, asker)):
                 raise ReachError("PERMISSION_DENIED", "only the task's caller may answer it")
+            closed = request.question_id and request.question_id not in found.task.question_ids
+            if closed and await self._has_that_answer(request, asker):
+                await self._journal.flush()
+                task = found.committed if isinstance(found, Live) else None
+                return messages.task_message(task or await self._with_output(found.task, asker))
             wait = questions.find_open(found.task, request.question_id)
             questions.check_answer(wait, request.answer_json)
             if isinstance(found, Live):
@@ -92,6 +97,16 @@ class Steering:
 
     async def list_approvals(self, asker: Asker) -> executor_pb2.ListApprovalsResponse:
         return await self._lookup.read(asker, partial(_approvals, person=asker.caller))
+
+    async def _has_that_answer(self, request: executor_pb2.AnswerRequest, asker: Asker) -> bool:
+        """A resend, after the reply to the first was lost."""
+        found = await self._lookup.find(request.question_id, asker)
+        if found is None or found.task.answered_by != asker.caller.subject:
+            return False
+        return (await self._with_output(found.task, asker)).output_json == request.answer_json
+
+    async def _with_output(self, task: Task, asker: Asker) -> Task:
+        return task if task.output_json else await self._lookup.with_output(task, asker)
 
     async def _commit(self, live: Live, happening: inputs.Input) -> None:
         if problem := self._journal.problem:

@@ -193,6 +193,7 @@ class Task(Struct, array_like=True, gc=False):
 
     files: tuple[File, ...] = ()  # passed by its caller
     attachments: tuple[File, ...] = ()
+    answered_by: str = ""  # of a question
 
     @property
     def state(self) -> int:

@@ -310,7 +310,7 @@ def _decided(change: Change, decided: inputs.Decided) -> None:
 
 def _answered(change: Change, answered: inputs.Answered) -> None:
     if (wait := change.task.own_wait) and wait.question:
-        change.task.output_json = answered.answer_json
+        change.task.output_json, change.task.answered_by = answered.answer_json, answered.by
         _end(change, SUCCEEDED, None)
         change.records[-1].detail = f"answered by {answered.by}"
 

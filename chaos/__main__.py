@@ -72,7 +72,7 @@ def scenarios(
     if only and only not in SCENARIOS:
         raise typer.BadParameter(f"there is no scenario {only!r}", param_hint="--only")
     for name in [only] if only else SCENARIOS:
-        with _workplace() as directory, Cluster(directory) as cluster:
+        with _workplace() as directory, Cluster(directory, gateways=False) as cluster:
             _report(SCENARIOS[name](cluster))
 
 

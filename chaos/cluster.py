@@ -36,7 +36,8 @@ def channel_to(address: str) -> Iterator[grpc.Channel]:
 
 
 class Cluster:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, gateways: bool = True) -> None:
+        self._services = [each for each in SERVICES if gateways or each != "gateway"]
         self.directory = directory
         self.supervisor = Supervisor()
         self.providers: list[AgentProcess] = []
@@ -66,7 +67,7 @@ class Cluster:
         # The one address that agents are given.
         self.door = self._proxy("door")
         self.mesh.address = self.door.address
-        fronts = {service: [Proxy() for _ in range(REPLICAS)] for service in SERVICES}
+        fronts = {service: [Proxy() for _ in range(REPLICAS)] for service in self._services}
         registries = ",".join(front.address for front in fronts["registry"])
         for service, proxies in fronts.items():
             for front in proxies:

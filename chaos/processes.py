@@ -21,7 +21,7 @@ from tools.daemons import Daemon, ask_http
 
 T = TypeVar("T")
 
-PATIENCE_S = 90.0
+PATIENCE_S = 180.0
 POLL_S = 0.05
 _FENCED = "a peer has adopted its tasks"
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from reach_model.conditions import ConditionError, Formula
+from reach_model.conditions import MAX_CONDITION_CHARS, ConditionError, Formula
 
 ROOTS = ("input", "steps", "item", "index", "payload", "output")
 
@@ -34,12 +34,15 @@ class Absent(ConditionError):
 class Expression:
     def __init__(self, text: str) -> None:
         self.text = text
+        if len(text) > MAX_CONDITION_CHARS:
+            raise ValueError(f"it must be at most {MAX_CONDITION_CHARS} characters")
+        # First, because finding the references takes quadratic time in text with an open quote.
+        self._formula = None if _PATH.fullmatch(text) else Formula(text, ROOTS)
         tokens = list(_TOKEN.finditer(text))
         # The variables of loops, which hide ours of the same name.
         self.bound = {token["bound"] for token in tokens if token["bound"] is not None}
         self.references = [_path(token) for token in tokens if token["root"]]
-        self.path = self.references[0] if _PATH.fullmatch(text) else None
-        self._formula = None if self.path else Formula(text, ROOTS)
+        self.path = None if self._formula else self.references[0]
         self.json_type = self._formula.json_type if self._formula else None
         # How many times over its value can hold what it reads, loops aside.
         self.weight = max(Counter(path[0] for path in self.references).values(), default=1)
@@ -50,7 +53,7 @@ class Expression:
 
     def reads(self, scope: Mapping[str, Any]) -> dict[str, Any]:
         """The part of `scope` that it can reach, since CEL converts all that it is given."""
-        return _narrowed(scope, self.references)
+        return dict(_narrowed(scope, self.references))
 
     def value(self, scope: Mapping[str, Any]) -> Any:
         """Raises ConditionError."""
@@ -58,12 +61,13 @@ class Expression:
             return self._formula.value(scope)
         found: Any = scope
         for member in self.path or ():
-            try:
-                if not isinstance(found, list if isinstance(member, int) else dict):
-                    raise LookupError
-                found = found[member]
-            except LookupError:
-                raise Absent(f"there is no {member!r} there") from None
+            if isinstance(member, int):
+                present = isinstance(found, list) and member < len(found)
+            else:
+                present = isinstance(found, dict) and member in found
+            if not present:
+                raise Absent(f"there is no {member!r} there")
+            found = found[member]
         return found
 
 

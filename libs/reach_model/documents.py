@@ -12,6 +12,7 @@ from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MANIFEST_BYTES, check_size
 from reach_model import identity
+from reach_model.chain import MAX_FLOW_BYTES
 from reach_model.chain import Chain as Chain
 from reach_model.fields import (
     Amount,
@@ -192,7 +193,7 @@ def _parse(kind: str, name: str, body_json: str) -> Parsed:
 
 def parse_inline_chain(body_json: str, default_name: str) -> Chain:
     """Its name may be left out."""
-    check_size("chain", body_json, MAX_MANIFEST_BYTES)
+    check_size("chain", body_json, MAX_FLOW_BYTES)
     jsontext.check(body_json, "chain")
     body = loads_unambiguous(body_json, "chain")
     try:

@@ -278,3 +278,21 @@ def test_cancelling_a_step_fails_its_chain(kit):
     task = kit.start()
     kit.user.cancel(link.next().task_id)
     assert (finished(task).status, task.error.reason) == ("failed", "CANCELLED")
+
+
+@pytest.mark.parametrize(
+    ("step", "payload"),
+    [
+        ({}, '{"n": 1e999}'),
+        ({"for_each": "[type(1)]", "inputs": {"x": "[item]"}}, "{}"),
+        ({"inputs": {"x": "1.0 / 0.0"}}, "{}"),
+        ({"inputs": {"x": "input.text + '!'"}}, '{"text": "a\\u0000b"}'),
+        ({"when": "input.absent"}, "[]"),
+    ],
+)
+def test_a_value_that_cannot_be_mapped_fails_the_chain_before_any_call(kit, echo, step, payload):
+    kit.agent.register()
+    body = kit.body({"skill": "@echo", **step})
+    task = kit.ended(kit.submit(skill="", chain_json=body, payload_json=payload))
+    assert task.error.reason in ("MAPPING_FAILED", "INVALID_ARGUMENT")
+    assert not kit.calls

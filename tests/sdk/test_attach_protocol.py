@@ -64,6 +64,8 @@ async def test_an_attempt_given_up_before_it_arrives_never_runs(scripted, first)
         stream.send(**{first: [ref("late")]})
         stream.send(dispatches=[dispatch("late"), dispatch("next")])
 
+        if first == "cancels":
+            assert (await stream.next()).stopped
         while (report := await stream.next()).task_id == "late":
             assert report.refusal == REFUSAL_NOT_RECEIVED
         assert gate.runs == ["next"]
@@ -126,6 +128,7 @@ async def test_orphans_are_named_at_each_heartbeat_until_cancelled(scripted):
 
         await eventually(lambda: named()[:2] == ["a", "a"])
         new.send(cancels=[ref("a")])
+        assert (await new.next()).stopped
         await eventually(lambda: not any(request.orphans for request in new.requests[-3:]))
         new.send(dispatches=[dispatch("b")])
         assert (await new.next()).chunk == "first"

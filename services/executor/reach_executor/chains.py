@@ -116,7 +116,11 @@ class Chains:
         attempt, apply = live.task.running_attempt, self._engine.apply
         if attempt is None or live.task.id in self._stopping:
             return
-        wanted = run.advance()
+        try:
+            wanted = run.advance()
+        except Exception:  # Callers write chains, and none may take the executor down with it.
+            logs.exception("chain_failed", task_id=live.task.id)
+            wanted, run.failure = [], Failure("INTERNAL", "the chain failed inside the mesh")
         if wanted:
             started = f"{', '.join([each.label for each in wanted])} started"
             news = f"{news}; {started}" if news else started
@@ -249,10 +253,11 @@ class Chains:
         return parent.task.phase == RUNNING and not (run.failure or self.draining)
 
     async def _confirm(self, parent: Live, run: Run, wanted: Wanted) -> None:
-        payload, pauses = str(wanted.payload), _pauses()
-        ask_at = time.monotonic() + STOP_GRACE_S
-        while not (settled := await self._settlement(payload)) and time.monotonic() < ask_at:
-            await asyncio.sleep(min(next(pauses), STOP_GRACE_S / 10))
+        payload, ask_at = str(wanted.payload), time.monotonic() + STOP_GRACE_S
+        for pause in _pauses():
+            if (settled := await self._settlement(payload)) or time.monotonic() > ask_at:
+                break
+            await asyncio.sleep(min(pause, STOP_GRACE_S / 10))
         if self._goes_on(parent, run):
             live = self._add(run, wanted, _child(parent, wanted, payload))
             self._engine.apply(live, settled or chain_steps.asking_a_person(live.task, now_ms()))

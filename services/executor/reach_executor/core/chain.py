@@ -50,9 +50,12 @@ class ChainRun(Run):
         assert task.part is not None
         self._flow = read_flow(task.part.flow_json)
         self._waiting = list(_with_needs(task.part.flow_json))
-        given = jsontext.loads(task.payload_json)
-        if task.part.defaults_json:
-            given |= jsontext.loads(task.part.defaults_json)
+        try:
+            given = jsontext.loads(task.payload_json, "chain's input")
+            if task.part.defaults_json:
+                given |= jsontext.loads(task.part.defaults_json)
+        except ReachError as error:  # Well-formed JSON can still hold a number such as 1e999.
+            given, self.failure = None, Failure.of(error)
         self._values: _Scope = {}
         self._scope: _Scope = {"input": given, "steps": self._values}
         self._texts: dict[str, str] = {}
@@ -157,6 +160,8 @@ class ChainRun(Run):
         if len(items) > step.max_items:
             cause = f"it has {len(items):,} items, and max_items is {step.max_items:,}"
             raise _unmapped(place, step.for_each, cause)
+        if compile_expression(step.for_each).path is None:
+            items = jsontext.loads(payload_text(items))  # CEL has values that JSON has not.
         calls, seen = [], Counter[str]()
         for index, item in enumerate(items):
             scope = self._scope | {"item": item, "index": index}

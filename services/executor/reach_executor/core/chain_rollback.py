@@ -96,7 +96,7 @@ class RollbackRun(Run):
                 left.append(effect)
             elif undo.phase != SUCCEEDED and (doubt := chain_steps.effect_of(undo)):
                 # Neither standing nor undone: a resume runs the step again once this has stopped.
-                left.append(replace(doubt, key=effect.key, asked="", undo_json=""))
+                left.append(replace(doubt, key=effect.key, undo_json=""))
         return tuple(left)
 
     def _verdict(self, effect: Effect) -> Failure | bool | None:

@@ -124,7 +124,7 @@ def effect_of(task: Task, undo: Call | None = None, asked_json: str = "") -> Eff
         label=part.label or task.skill,
         task_id=task.id,
         skill=task.skill,
-        asked=digest(asked_json or task.payload_json),
+        asked=asked_json and digest(asked_json),
         payload_json=task.payload_json,
         output_json=task.output_json,
         ended_at_us=task.ended_at_us,

@@ -139,6 +139,9 @@ def _welcome(mesh: LocalMesh, env_file: Path) -> None:
         say("Next, in another terminal, run", Styled(source, "cyan"), "and then:")
     print_table((), ((Styled(f"  {step}", "cyan"), why) for step, why in steps.items()))
     say()
+    say("The console; this link signs you in for a day:")
+    say(Styled(f"  {mesh.console_link}", "dim"))
+    say()
     say(Styled("Ctrl-C stops it. Documents, tasks and the audit trail are kept.", "dim"))
 
 

@@ -14,6 +14,7 @@ SERVICES = ("registry", "gateway", "router", "executor", "audit")
 # Each part stops before those that it needs for a clean stop.
 STOP_ORDER = (("gateway", "executor"), ("router", "audit"), ("registry",))
 PORTS_PER_SERVICE = 2  # its own, then its /metrics
+CONSOLE_LIFETIME_S = 24 * 3600
 PORT_COUNT = PORTS_PER_SERVICE * len(SERVICES)
 # Settings for a mesh that is to download nothing and spend no time on embeddings.
 WITHOUT_MODEL = {"REACH_SEARCH_MODEL": "off"}
@@ -70,6 +71,12 @@ class LocalMesh:
             "REACH_HTTP": self.http_url,
             "REACH_TOKEN": self.admin_token,
         }
+
+    @property
+    def console_link(self) -> str:
+        """Signs in as the admin. It is printed, so its token is not the long-lived one."""
+        token = self.token("admin", kind="human", roles=["admin"], lifetime_s=CONSOLE_LIFETIME_S)
+        return f"{self.http_url}/#token={token}"
 
     def token(
         self,

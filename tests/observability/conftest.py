@@ -43,7 +43,7 @@ def collector():
 
 @pytest.fixture(scope="session")
 def observed(new_mesh, collector):
-    """A mesh that exports spans. A test that stops a service starts it again."""
+    """A mesh that exports spans. `stage` restarts any service that a test leaves stopped."""
     settings = {
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url,
         "OTEL_BSP_SCHEDULE_DELAY": "50",
@@ -56,6 +56,10 @@ def observed(new_mesh, collector):
 def stage(observed):
     with Stage(observed) as stage:
         yield stage
+    for process in observed.processes:
+        if not process.alive:
+            process.start()
+        process.wait_ready()
 
 
 @pytest.fixture

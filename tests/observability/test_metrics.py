@@ -119,6 +119,8 @@ def test_every_panel_and_recording_rule_shows_the_traffic(stage, prometheus):
     first = stage.submit()
     held = agent.next()
     queued = stage.submit()
+    with refused("UNKNOWN_SKILL"):  # Its record has to wait for the audit service.
+        stage.submit(skill=name("asked_for"))
     for query in ("reach_queued_tasks", "reach_audit_lag_seconds", "reach_problem"):
         prometheus.sees(query)
     audit.start()
@@ -147,7 +149,6 @@ def test_every_panel_and_recording_rule_shows_the_traffic(stage, prometheus):
         assert time.monotonic() < deadline, f"no data in {list(empty)}"
         traffic()
     stage.admin.CancelTask(task_id=waiting.task_id)
-    audit.wait_ready()
 
     every_query = " ".join([*QUERIES.values(), *(rule["expr"] for rule in RULES)])
     assert not unknown_metrics(prometheus, every_query)

@@ -27,11 +27,13 @@ def minimum(seed: int, tasks: int, fault_count: int) -> Minimum:
 
 
 @contextmanager
-def traffic(cluster: Cluster, seed: int, per_second: float) -> Iterator[None]:
+def traffic(
+    cluster: Cluster, seed: int, per_second: float, *, outsider: bool = True
+) -> Iterator[None]:
     """Every kind of operation goes on within the block, and has ended after it."""
     cluster.start_agent("worker-1", "worker")
     cluster.start_agent("worker-2", "worker")
-    cluster.start_agent("laptop", "worker", outside=True)
+    cluster.start_agent("laptop", "worker", outside=outsider)
     cluster.start_agent("mailer", "endpoint")
     cluster.wait_registered()
     callers = [

@@ -84,7 +84,8 @@ def outage(cluster: Cluster) -> Iterator[Measurement]:
         used = {(each.id.rpartition("-")[0], each.kind) for each in served}
         return len(used) == run.CALLERS * len(KINDS)
 
-    with run.traffic(cluster, 0, OUTAGE_PER_SECOND):
+    # An agent outside the network is relayed by a registry, so this outage cuts it off.
+    with run.traffic(cluster, 0, OUTAGE_PER_SECOND, outsider=False):
         wait_for("every kind of call to work", all_have_worked)
         agents = {agent.role.agent_id for agent in cluster.providers}
         with ExitStack() as away:

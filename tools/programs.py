@@ -27,6 +27,10 @@ class Program:
     debian: str = ""
     conda: str = ""
     npm: str = ""
+    # For an npm package of JavaScript: the entry of PROGRAMS that runs it.
+    runtime: str = ""
+    # Its file's name, where that is not the name of its entry.
+    file: str = ""
     # Where its Debian package puts it.
     folder: str = "usr/bin"
     # Programs that must be beside it. They tell a server from a client or a shim of that name.
@@ -42,8 +46,15 @@ PROGRAMS = {
     "go": Program(conda="go-nocgo>=1.26", version="version"),
     "grpcurl": Program(conda="grpcurl"),
     "javac": Program(conda="openjdk=21", beside=("java",)),
+    "mcp-conformance": Program(
+        npm="@modelcontextprotocol/conformance@0.2.0-alpha.12", runtime="node22", file="conformance"
+    ),
+    "mcp-server-everything": Program(
+        npm="@modelcontextprotocol/server-everything@2026.8.31", runtime="node", version="stdio"
+    ),
     "mvn": Program(conda="maven openjdk=21"),
     "node": Program(conda="nodejs>=20", beside=("npm",)),
+    "node22": Program(conda="nodejs=22", file="node"),
     "kube-apiserver": Program(
         conda="--no-deps kubernetes-server=1.34 kubernetes-client=1.34", beside=("kubectl",)
     ),
@@ -150,19 +161,29 @@ def _from_debian(name: str, home: Path) -> None:
 def _from_conda_forge(name: str, home: Path) -> None:
     channel = ("--override-channels", "--channel", "conda-forge")
     _run("micromamba", "create", "--yes", "--prefix", home, *channel, *PROGRAMS[name].conda.split())
+    if file := PROGRAMS[name].file:
+        (home / "bin" / name).symlink_to(file)
 
 
 def _from_npm(name: str, home: Path) -> None:
     # Install scripts would report the download to the package's makers.
     _run("npm", "install", "--prefix", home, "--ignore-scripts", "--no-audit", PROGRAMS[name].npm)
     (home / "bin").mkdir()
+    if runtime := PROGRAMS[name].runtime:
+        node = shlex.quote(str(find(runtime)))
+        script = f"../node_modules/.bin/{PROGRAMS[name].file or name}"
+        launcher = home / "bin" / name
+        launcher.write_text(f'#!/bin/sh\nexec {node} "$(dirname "$0")/{script}" "$@"\n')
+        launcher.chmod(0o755)
     # The binary itself, not its Node.js launcher, so that signals and CPU times are the server's.
     for binary in home.glob(f"node_modules/{PROGRAMS[name].npm}-*/bin/{name}"):
         (home / "bin" / name).symlink_to(os.path.relpath(binary, home / "bin"))
 
 
 def _run(*command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_TIMEOUT_S)
+    done = subprocess.run(
+        command, input="", capture_output=True, text=True, timeout=INSTALL_TIMEOUT_S
+    )
     if done.returncode:
         raise ProgramMissing(f"`{shlex.join(map(str, command))}` failed: {done.stderr[-1000:]}")
 

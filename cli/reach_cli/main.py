@@ -25,6 +25,8 @@ COMMANDS = {
     "serve": ("serve:serve", "Run one service, configured by REACH_* variables."),
     "host": ("host:host", "Serve a folder of skills."),
     "call": ("call:call", "Call a skill and follow its progress."),
+    "ask": ("ask:ask", "Say what you want done, and have it planned and run."),
+    "planner": ("planner:planner", "Serve the planner that `reach ask` needs."),
     "preview": ("preview:preview", "Explain who would run a call, or what refuses it."),
     "search": ("search:search", "Find skills by what you want done."),
     "get": ("get:get", "List agents, skills, chains, routes, policies, tasks or approvals."),

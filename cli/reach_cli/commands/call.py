@@ -67,29 +67,42 @@ async def call(
     async with connect() as mesh:
         caller = await mesh.acting_as(acting_as)
         request.files.extend(await files.upload(caller, file or ()))
-        submitting = asyncio.create_task(_submit(caller, request))
-        try:
-            # Shielded, because a task that was accepted must be known to be cancelled.
-            task = await asyncio.shield(submitting)
-            if not as_json and task.requested_skill:
-                note(f"{task.requested_skill!r} was taken to mean {task.skill!r}")
-            if no_wait and as_json:
-                print_json(plain(task))
-            elif no_wait:
-                say(task.task_id)
-            else:
-                ids = {"task_id": task.task_id, "trace_id": task.trace_id}
-                note(json_text(ids) if as_json else Styled(f"task {task.task_id}", "dim"))
-                # Under our own token, since the task may outlast the one made for --as.
-                await follow_to_output(mesh, task.task_id, as_json)
-        except asyncio.CancelledError:
-            await _cancel(mesh, (await submitting).task_id)
-            raise
+        task_id = await run(mesh, caller, request, as_json=as_json, no_wait=no_wait)
         if not no_wait:
-            await files.offer(mesh, task.task_id, save, quietly=as_json)
+            await files.offer(mesh, task_id, save, quietly=as_json)
 
 
-async def _submit(mesh: Mesh, request: executor_pb2.SubmitRequest) -> executor_pb2.Task:
+async def run(
+    mesh: Mesh,
+    caller: Mesh,
+    request: executor_pb2.SubmitRequest,
+    *,
+    as_json: bool,
+    no_wait: bool = False,
+) -> str:
+    """Submits as `caller` and prints the outcome. Returns the task's id."""
+    submitting = asyncio.create_task(submit(caller, request))
+    try:
+        # Shielded, because a task that was accepted must be known to be cancelled.
+        task = await asyncio.shield(submitting)
+        if not as_json and task.requested_skill:
+            note(f"{task.requested_skill!r} was taken to mean {task.skill!r}")
+        if no_wait and as_json:
+            print_json(plain(task))
+        elif no_wait:
+            say(task.task_id)
+        else:
+            ids = {"task_id": task.task_id, "trace_id": task.trace_id}
+            note(json_text(ids) if as_json else Styled(f"task {task.task_id}", "dim"))
+            # Under our own token, since the task may outlast the one made for --as.
+            await follow_to_output(mesh, task.task_id, as_json)
+    except asyncio.CancelledError:
+        await _cancel(mesh, (await submitting).task_id)
+        raise
+    return task.task_id
+
+
+async def submit(mesh: Mesh, request: executor_pb2.SubmitRequest) -> executor_pb2.Task:
     accepted: executor_pb2.SubmitResponse = await through_outages(SUBMIT_PATIENCE_S)(
         mesh.ask, mesh.executor.Submit, request
     )

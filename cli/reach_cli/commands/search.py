@@ -1,5 +1,6 @@
 """`reach search`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -32,10 +33,14 @@ async def search(
         answer = await mesh.ask(mesh.router.Search, request)
     if answer.notice:
         note(answer.notice)
+    print_skills(answer.skills, as_json)
+
+
+def print_skills(skills: Sequence[router_pb2.SkillSummary], as_json: bool) -> None:
     if as_json:
-        print_json([plain(skill) for skill in answer.skills])
-    elif answer.skills:
-        print_table(("SKILL", "STATUS", "SCOPE", "DESCRIPTION"), map(_row, answer.skills))
+        print_json([plain(skill) for skill in skills])
+    elif skills:
+        print_table(("SKILL", "STATUS", "SCOPE", "DESCRIPTION"), map(_row, skills))
     else:
         note("no skill matches")
 

@@ -18,6 +18,7 @@ from agent_reach_sdk._events import (
 )
 from agent_reach_sdk._files import File
 from agent_reach_sdk._handles import AsyncTask, Task
+from agent_reach_sdk._plan import Plan
 from agent_reach_sdk._search import Skills, SkillSummary
 from agentreach.wire.errors import ReachError
 
@@ -32,6 +33,7 @@ __all__ = [
     "Chunk",
     "Event",
     "File",
+    "Plan",
     "Progress",
     "Question",
     "ReachError",

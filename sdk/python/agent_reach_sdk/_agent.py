@@ -12,6 +12,7 @@ from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event
 from agent_reach_sdk._files import File, Files, StrPath
 from agent_reach_sdk._handles import Task, cancel_task
+from agent_reach_sdk._plan import Confirm, Plan
 from agent_reach_sdk._signals import on_stop_signal
 from agent_reach_sdk._tools import ToolCall
 from agentreach.v1 import router_pb2
@@ -145,6 +146,19 @@ class Agent(Connected):
     def describe_skill(self, name: str) -> router_pb2.SkillListing:
         """Its whole manifest as `.skill`, with its `.versions` and the `.agent_ids` online."""
         return _run(_search.describe(self._connected()[0].link, name))
+
+    def plan(self, text: str) -> Plan:
+        """Has the planner turn a request in plain words into steps. Nothing runs."""
+        return _run(self._make_plan(text))
+
+    def ask(self, request: str | Plan, *, confirm: Confirm = False) -> Task:
+        """Plans if need be, and runs the plan as a chain.
+
+        One that writes raises NOT_CONFIRMED unless `confirm` is True, or returns True for it.
+        """
+        plan = request if isinstance(request, Plan) else self.plan(request)
+        confirmed = confirm(plan) if plan.writes and callable(confirm) else confirm
+        return Task(self._connected()[0], _run(self._run_plan(plan, confirmed)))
 
     def run_tool_call(
         self, call: object, skills: Iterable[_search.SkillSummary], **options: Any

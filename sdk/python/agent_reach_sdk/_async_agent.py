@@ -1,7 +1,7 @@
 """The agent for asyncio programs, which `Agent` wraps."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -12,11 +12,12 @@ from agent_reach_sdk._events import Event
 from agent_reach_sdk._files import File, Files, StrPath
 from agent_reach_sdk._handles import AsyncTask, cancel_task
 from agent_reach_sdk._link import Link
+from agent_reach_sdk._plan import SEARCHED_SKILLS, Confirm, Plan, check_confirmed, make_plan
 from agent_reach_sdk._profile import Profile
 from agent_reach_sdk._serving import Serving
 from agent_reach_sdk._signals import on_stop_signal
 from agent_reach_sdk._tools import ToolCall
-from agentreach.v1 import router_pb2
+from agentreach.v1 import executor_pb2, router_pb2
 from agentreach.v1.router_pb2_grpc import RouterServiceStub
 from agentreach.wire.credentials import Target, find_target
 from agentreach.wire.errors import ReachError
@@ -128,6 +129,21 @@ class Connected(Profile):
             partial(link.call, lambda channel: RouterServiceStub(channel).Preview, request)
         )
 
+    async def _make_plan(self, text: str) -> Plan:
+        calls, _ = self._connected()
+
+        async def invoke(skill: str, payload: object) -> Any:
+            call = _commands.submit(skill, payload, None, None, None, None, None, 0)
+            return await AsyncTask(calls, _commands.task_of(await calls.ask(*call))).wait_result()
+
+        found = await _search.search(calls.link, text, SEARCHED_SKILLS)
+        return await make_plan(text, found, partial(_search.describe, calls.link), invoke)
+
+    async def _run_plan(self, plan: Plan, confirmed: object) -> executor_pb2.Task:
+        check_confirmed(plan, confirmed)
+        command = _commands.prepared(plan.to_request())
+        return _commands.task_of(await self._connected()[0].ask(command, command.ByteSize()))
+
 
 class AsyncAgent(Connected):
     """`Agent`, with the same names awaitable. It belongs to the loop that connects it."""
@@ -229,6 +245,16 @@ class AsyncAgent(Connected):
 
     async def describe_skill(self, name: str) -> router_pb2.SkillListing:
         return await _search.describe(self._connected()[0].link, name)
+
+    async def plan(self, text: str) -> Plan:
+        return await self._make_plan(text)
+
+    async def ask(self, request: str | Plan, *, confirm: Confirm = False) -> AsyncTask:
+        """`confirm` may also be an async function."""
+        plan = request if isinstance(request, Plan) else await self.plan(request)
+        answer = confirm(plan) if plan.writes and callable(confirm) else confirm
+        confirmed = await answer if isinstance(answer, Awaitable) else answer
+        return AsyncTask(self._connected()[0], await self._run_plan(plan, confirmed))
 
     async def run_tool_call(
         self, call: object, skills: Iterable[_search.SkillSummary], **options: Any

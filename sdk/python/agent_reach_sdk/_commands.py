@@ -99,6 +99,11 @@ def resume(task_id: str, timeout_ms: int | None, reason: str | None, sync_wait_m
     return command
 
 
+def prepared(request: executor_pb2.SubmitRequest) -> Command:
+    request.wait_ms = DEFAULT_SYNC_WAIT_MS
+    return Command(id=_next_id(), submit=request)
+
+
 def get(task_id: str, wait_ms: int = 0, *, whole: bool = False) -> Command:
     request = executor_pb2.GetTaskRequest(
         task_id=checked_id(task_id), wait_ms=wait_ms, whole_output=whole

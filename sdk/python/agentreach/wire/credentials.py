@@ -96,14 +96,14 @@ def _configured_tls() -> Tls | None:
     return Tls(*(Path(name) if name else None for name in (ca, cert, key))) if ca or cert else None
 
 
-def _is_private(host: str) -> bool:
+def is_private(host: str) -> bool:
     """Whether clear text to this host is safe from others."""
     return is_loopback(host) or _variable("REACH_NETWORK_ENCRYPTS").lower() in _TRUE
 
 
 def _tls_for(address: str) -> Tls | None:
     host, _ = _host_and_port(address)
-    return _configured_tls() or (None if _is_private(host) else Tls())
+    return _configured_tls() or (None if is_private(host) else Tls())
 
 
 def _ask_gateway(url: str) -> tuple[str, bool]:
@@ -143,7 +143,7 @@ def _ask_gateway(url: str) -> tuple[str, bool]:
         )
         raise ReachError("INVALID_ARGUMENT", message) from None
     # Anyone on the path could have written this answer, naming a host with a valid certificate.
-    authentic = parts.scheme == "https" or tls.ca_file or _is_private(host)
+    authentic = parts.scheme == "https" or tls.ca_file or is_private(host)
     if not authentic and _host_and_port(address)[0] != host:
         message = f"{url} names another host, {address}, in clear text; use https:// or HOST:PORT"
         raise ReachError("INVALID_ARGUMENT", message)

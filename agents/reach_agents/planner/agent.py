@@ -12,7 +12,7 @@ TRIES = 2
 
 
 def planner(agent_id: str, model: Model) -> AsyncAgent:
-    """Open to every caller: it only answers, and whatever it plans runs with the caller's rights."""
+    """Open to every caller: it only answers, and what it plans runs with the caller's rights."""
     agent = AsyncAgent(agent_id=agent_id, agent_name="Planner", max_concurrency=8)
 
     @agent.skill("planner.plan", scope="read_only", allowed_callers=["*"])

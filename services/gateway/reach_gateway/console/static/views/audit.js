@@ -1,4 +1,4 @@
-import { get } from "../api.js";
+import { get, numeric } from "../api.js";
 import { action, badge, card, code, duration, empty, facts, fill, h, json, moment, muted, table, taskLink } from "../dom.js";
 
 const KINDS = ["call", "refusal", "attempt", "approval", "late_result", "file", "registration", "document", "token", "drain"];
@@ -22,7 +22,7 @@ function rows(record) {
     [badge(record.outcome), " ", muted(record.error_reason)],
     [record.caller, record.agent_id && record.agent_id !== record.caller && [muted(" → "), record.agent_id]],
     record.skill || record.rule,
-    record.task_id && duration(record.duration_ms),
+    numeric(record.duration_ms) > 0 && duration(record.duration_ms),
   ];
   return [h("tr.record", { onclick: toggle }, cells.map((cell) => h("td", cell))), more];
 }

@@ -20,7 +20,7 @@ from chaos.checker import judge
 from chaos.cluster import RPC_TIMEOUT_S, Cluster, channel_to
 from chaos.history import read_notes
 from chaos.measurement import Measurement
-from chaos.processes import wait_for
+from chaos.processes import PATIENCE_S, wait_for
 from chaos.proxy import Proxy
 from chaos.roles import HEARTBEAT_S
 from chaos.workload import KINDS
@@ -45,8 +45,8 @@ def takeover(cluster: Cluster) -> Iterator[Measurement]:
         for turn in range(ROUNDS):
             cluster.wait_ready()
             owner = cluster.replicas("executor")[turn % 2]
-            tasks = [caller.get_task(task_id) for task_id in _start_streams(owner, token)]
-            with ThreadPoolExecutor(len(tasks)) as watchers:
+            with ThreadPoolExecutor(TAKEOVER_TASKS) as watchers:
+                tasks = list(watchers.map(caller.get_task, _start_streams(owner, token)))
                 watching = [watchers.submit(_chunk_times, task) for task in tasks]
                 next(event for event in tasks[-1].events() if isinstance(event, Chunk))
                 killed_at = time.time()
@@ -63,8 +63,9 @@ def _start_streams(executor: ServiceProcess, token: str) -> list[str]:
     payload = jsontext.dumps({"operation": "takeover", "work_s": 8})
     request = SubmitRequest(skill="dictate", payload_json=payload)
     with channel_to(executor.address) as channel:
-        submit = partial(ExecutorServiceStub(channel).Submit, request, RPC_TIMEOUT_S, bearer(token))
-        return [submit().task.task_id for _ in range(TAKEOVER_TASKS)]
+        submit = ExecutorServiceStub(channel).Submit.future
+        replies = [submit(request, PATIENCE_S, bearer(token)) for _ in range(TAKEOVER_TASKS)]
+        return [reply.result().task.task_id for reply in replies]
 
 
 def _chunk_times(task: Task) -> list[tuple[float, float]]:

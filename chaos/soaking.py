@@ -18,6 +18,8 @@ from tools.servers import Etcd, Postgres
 
 SAMPLES = 40  # in the time asked for
 EDGE_SAMPLES = 2  # that the first and the last throughput are taken over
+WARM_UP_TASKS = 2_000
+STALL_S = 30.0
 MAX_SLOWDOWN_PERCENT = 20.0
 MAX_GROWTH_PERCENT = 10.0
 MAX_AUDIT_BACKLOG_MIB = 64
@@ -45,7 +47,7 @@ def soak(
         worker = start("worker")
         wait_for("the worker", lambda: total(mesh["registry"], "reach_agents_online"))
         processes: list[Process] = [*mesh.processes, worker, start("flood")]
-        wait_for("traffic", lambda: tasks_ended(mesh["executor"]))
+        wait_for("traffic", lambda: tasks_ended(mesh["executor"]) >= WARM_UP_TASKS)
         watched = {name_of(each): psutil.Process(each.pid) for each in processes}
         began = time.monotonic()
 
@@ -61,7 +63,7 @@ def soak(
         while samples[-1].at_s < seconds or samples[-1].tasks < stored:
             time.sleep(seconds / SAMPLES)
             samples.append(now := sample())
-            if now.tasks == samples[max(0, len(samples) - SAMPLES // 4)].tasks:
+            if any(old.tasks == now.tasks and now.at_s - old.at_s > STALL_S for old in samples):
                 raise TimeoutError("tasks have stopped ending")
             memory = "".join(f"{size:10.0f}" for size in now.memory_mib.values())
             show(f"{now.at_s:6.0f}{now.tasks:11,}{_rate(samples[-2:]):9,.0f}      {memory}")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
+from agentreach.wire.ids import CHAIN_AGENT
 from agentreach.wire.limits import KIB
 from reach_model.chain_expressions import compile_expression
 from reach_model.fields import (
@@ -22,8 +23,6 @@ from reach_model.fields import (
 )
 from reach_model.manifest import SkillDocument
 
-# The provider of every chain. No token can have this subject, since `*` is only for patterns.
-CHAIN_AGENT = "*chain*"
 CHAIN_ENDPOINT = "chain:"
 MAX_STEPS = 100
 MAX_ITEMS = 1_000

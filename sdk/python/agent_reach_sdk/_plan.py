@@ -10,7 +10,7 @@ import msgspec
 from agentreach.v1 import common_pb2, executor_pb2, router_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import new_id
+from agentreach.wire.ids import CHAIN_AGENT, new_id
 from agentreach.wire.limits import MAX_TEXT_CHARS
 
 PLANNER = "planner.plan"
@@ -87,18 +87,19 @@ async def make_plan(
         raise (NoPlanner(found) if error.reason == "UNKNOWN_SKILL" else error) from None
     if not names:
         raise ReachError("NO_PLAN", "no skill that is online and open to you matches that")
-    offered = [listing.skill for listing in await asyncio.gather(*map(describe, names))]
+    offered = await asyncio.gather(*map(describe, names))
     answer = await invoke(PLANNER, {"request": text, "skills": [_offer(each) for each in offered]})
-    return _checked(text, answer, offered)
+    return _checked(text, answer, [listing.skill for listing in offered])
 
 
-def _offer(skill: common_pb2.Skill) -> dict[str, Any]:
+def _offer(listing: router_pb2.SkillListing) -> dict[str, Any]:
+    skill = listing.skill
     avoid = skill.avoid_when and f"Not for: {skill.avoid_when}"
     return {
         "name": skill.name,
         "description": " ".join(filter(None, (skill.description, skill.usage_hint, avoid))),
         "scope": "read_only" if skill.scope == common_pb2.SCOPE_READ_ONLY else "write",
-        "ready_made": bool(skill.chain_json),
+        "ready_made": CHAIN_AGENT in listing.agent_ids,
         "input_schema": jsontext.loads(skill.input_schema_json or "null"),
         "output_schema": jsontext.loads(skill.output_schema_json or "null"),
     }

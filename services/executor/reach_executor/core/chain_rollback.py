@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
+from agentreach.wire.ids import CHAIN_AGENT
 from agentreach.wire.limits import MAX_TEXT_CHARS, MAX_TIMEOUT_MS
 from reach_executor.core import chain_steps, inputs
 from reach_executor.core.admission import span_of
 from reach_executor.core.chain_state import ROLLBACK_FLOW, Effect, Part
 from reach_executor.core.chain_steps import Kind, Run, Wanted
 from reach_executor.core.task import SUCCEEDED, Failure, Origin, Request, Task
-from reach_model.chain import CHAIN_AGENT, CHAIN_ENDPOINT, Call
+from reach_model.chain import CHAIN_ENDPOINT, Call
 from reach_model.chain_expressions import compile_expression, secret_inputs
 from reach_model.chain_shapes import Shape
 from reach_model.conditions import ConditionError

@@ -28,7 +28,7 @@ from tools.programs import TOOLS, ProgramMissing
 def run_row(row: Row, settings: systems.Config, parent: Path) -> list[Sample]:
     with ExitStack() as cleanup:
         directory = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=parent))
-        config = {"system": row.system, "directory": directory, **row.options, **settings}
+        config = {"system": row.system, "directory": directory, **settings, **row.options}
         site = systems.Site(Path(directory), config, cleanup)
         systems.load(row.system).deploy(site)
         caller = subprocess.run(site.command("caller"), stdout=subprocess.PIPE, cwd=systems.ROOT)

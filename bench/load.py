@@ -6,6 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +14,6 @@ import psutil
 
 from bench.systems import Client, Payload
 
-PAYLOAD_BYTES = 250
 STALL_LIMIT_S = 120.0
 
 _numbers = itertools.count(10**9)
@@ -34,22 +34,39 @@ def _payload(text: str) -> Payload:
 
 
 FIELDS = tuple(_payload(""))
-_TEXT = "x" * (PAYLOAD_BYTES - len(json.dumps(_payload(""), separators=(",", ":"))))
+_EMPTY_BYTES = len(json.dumps(_payload(""), separators=(",", ":")))
+
+
+def _check(payload: Payload, answer: object) -> None:
+    if answer != payload:
+        raise RuntimeError(f"sent {payload!r:.300}, and got {answer!r:.300}")
 
 
 async def drive(client: Client, in_flight: int, more: Callable[[], bool]) -> list[float]:
     """Returns each call's latency in seconds, once the system has settled."""
     latencies: list[float] = []
+    text = "x" * (client.payload_bytes - _EMPTY_BYTES)
+
+    def call_from_thread() -> None:
+        while more():
+            payload, sent = _payload(text), time.perf_counter()
+            answer = client.echo(payload)
+            latencies.append(time.perf_counter() - sent)
+            _check(payload, answer)
 
     async def call_in_turn() -> None:
         while more():
-            payload, sent = _payload(_TEXT), time.perf_counter()
+            payload, sent = _payload(text), time.perf_counter()
             answer = await client.echo(payload)
             latencies.append(time.perf_counter() - sent)
-            if answer != payload:
-                raise RuntimeError(f"sent {payload}, and got {answer}")
+            _check(payload, answer)
 
-    await asyncio.gather(*(call_in_turn() for _ in range(in_flight)))
+    if client.blocks:
+        with ThreadPoolExecutor(in_flight) as threads:
+            started = [threads.submit(call_from_thread) for _ in range(in_flight)]
+            await asyncio.gather(*map(asyncio.wrap_future, started))
+    else:
+        await asyncio.gather(*(call_in_turn() for _ in range(in_flight)))
     if client.settle:
         await client.settle()
     return latencies

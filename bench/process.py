@@ -17,6 +17,7 @@ async def call(system: systems.System, config: systems.Config) -> None:
     """Prints a sample for each number in flight."""
     pids = {"caller": os.getpid(), **config["pids"]}
     async with system.connect(config) as client:
+        client.payload_bytes = config.get("payload_bytes", client.payload_bytes)
         await load.prime(client, max(config["in_flight"]))
         for in_flight in config["in_flight"]:
             await load.measure(client, in_flight, config["warm_up"], {})

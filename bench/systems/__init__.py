@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 from tools.daemons import Daemon
 
 ROOT = Path(__file__).resolve().parents[2]
+CHUNK = "token "
 
 Config = dict[str, Any]
 Payload = dict[str, Any]
@@ -44,11 +45,13 @@ class Site:
 
 @dataclass
 class Client:
-    echo: Callable[[Payload], Awaitable[Any]]
+    echo: Callable[[Payload], Any]  # a coroutine function, unless it `blocks`
     # Returns once the system has done all the work of the calls so far. The clock runs meanwhile.
     settle: Callable[[], Awaitable[None]] | None = None
     # Calls to make before the warm-up, where it takes that many to touch everything.
     priming_calls: int = 0
+    blocks: bool = False
+    payload_bytes: int = 250
 
 
 class System(Protocol):

@@ -1,13 +1,17 @@
-"""One unary grpc.aio call, with no mesh and nothing stored: what a hop costs."""
+"""One unary grpc.aio call, with no mesh and nothing stored: what a hop costs.
+
+With `chunks`, each call streams that many messages before its answer.
+"""
 
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import grpc
 
 from agentreach.wire.channels import SERVER_OPTIONS, open_channel
-from bench.systems import Client, Config, Payload, Site
+from bench.systems import CHUNK, Client, Config, Payload, Site
 from reach_cli.local.ports import free_block
 from tools.daemons import accepts
 
@@ -26,7 +30,15 @@ async def serve(config: Config) -> None:
     async def echo(payload: Payload, context: object) -> Payload:
         return payload
 
-    methods = {"Echo": grpc.unary_unary_rpc_method_handler(echo, json.loads, _encode)}
+    async def stream(request: bytes, context: object) -> AsyncIterator[bytes]:
+        for _ in range(config["chunks"]):
+            yield CHUNK.encode()
+        yield request
+
+    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Echo": grpc.unary_unary_rpc_method_handler(echo, json.loads, _encode),
+        "Stream": grpc.unary_stream_rpc_method_handler(stream),
+    }
     server = grpc.aio.server(options=SERVER_OPTIONS)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bench", methods)])
     server.add_insecure_port(config["address"])
@@ -36,5 +48,11 @@ async def serve(config: Config) -> None:
 
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Client]:
+    async def streamed(payload: Payload) -> Any:
+        call: Any = channel.unary_stream("/Bench/Stream")(_encode(payload))
+        *chunks, answer = [message async for message in call]
+        return len(chunks) == config["chunks"] and json.loads(answer)
+
     async with open_channel(config["address"], None) as channel:
-        yield Client(channel.unary_unary("/Bench/Echo", _encode, json.loads))
+        echo = channel.unary_unary("/Bench/Echo", _encode, json.loads)
+        yield Client(streamed if "chunks" in config else echo)

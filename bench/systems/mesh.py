@@ -1,12 +1,12 @@
 """Agent-Reach through AsyncAgent, on real etcd, with authentication, durability and audit on.
 
 Options: `skills` and `routes` in the mesh, how many skills are `called` in turn, and `postgres`.
-With `steps`, each call goes to a chain of that many.
+`route` has further fields of the routes. With `steps`, each call goes to a chain of that many.
 """
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from tools.servers import Etcd, Postgres
 
 AUDIT_TIMEOUT_S = 120.0
 AUDIT_POLL_S = 0.005
+SKILL = "team0.echo0"  # the first, and usually the only one
 CHAIN = "team0.chain"
 SERVICES = ("registry", "router", "executor", "audit")
 
@@ -71,12 +72,14 @@ def deploy(site: Site) -> None:
     site.pids |= {process.service: process.pid for process in mesh.processes}
     site.config |= {
         "address": mesh.address,
+        "executor": mesh["executor"].address,
         "audit_metrics": mesh["audit"].metrics_address,
         "worker_token": mesh.token("worker", provides=["*"]),
         "caller_token": mesh.token("caller"),
     }
+    terms = {"source": "caller", **site.config.get("route", {})}
     routes = "\n---\n".join(
-        f"route: {{name: team{n}, source: caller, target_skill: team{n}.*}}"
+        json.dumps({"route": {"name": f"team{n}", "target_skill": f"team{n}.*", **terms}})
         for n in range(site.config.get("routes", 1))
     )
     if "steps" in site.config:
@@ -102,37 +105,56 @@ async def serve(config: Config) -> None:
     async def echo(**payload: Any) -> Payload:
         return payload
 
+    await offer(config, echo)
+
+
+async def offer(config: Config, handler: Callable[..., Any]) -> None:
     agent = AsyncAgent(agent_id="worker", max_concurrency=max(config["in_flight"]))
     for name in _skills(config):
-        agent.skill(name, scope="read_only")(echo)
+        agent.skill(name, scope="read_only")(handler)
     await agent.connect(config["address"], token=config["worker_token"])
     await agent.register()
-    await asyncio.to_thread(Path(config["directory"], "registered").touch)
+    await mark_registered(config)
     await agent.serve()
+
+
+async def mark_registered(config: Config) -> None:
+    await asyncio.to_thread(Path(config["directory"], "registered").touch)
+
+
+class Audited:
+    """Counts the records that calls are due to leave, and waits until audit holds them all."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.due = _records_stored(config)
+
+    async def settle(self) -> None:
+        async with asyncio.timeout(AUDIT_TIMEOUT_S):
+            while (stored := _records_stored(self._config)) < self.due:  # noqa: ASYNC110
+                await asyncio.sleep(AUDIT_POLL_S)
+        if stored > self.due:
+            raise RuntimeError(f"audit holds {stored - self.due} records more than the calls")
+
+
+@asynccontextmanager
+async def caller(config: Config) -> AsyncIterator[AsyncAgent]:
+    async with AsyncAgent(agent_id="caller") as agent:
+        yield await agent.connect(config["address"], token=config["caller_token"])
 
 
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Client]:
     skills = [CHAIN] if "steps" in config else _skills(config)[: config.get("called")]
-    records_a_call = 1 + config.get("steps", 0)
-    records_due = _records_stored(config)
+    records_a_call, audited = 1 + config.get("steps", 0), Audited(config)
 
     async def echo(payload: Payload) -> Any:
-        nonlocal records_due
-        records_due += records_a_call
-        task = await agent.invoke_skill(skills[records_due % len(skills)], payload)
+        audited.due += records_a_call
+        task = await agent.invoke_skill(skills[audited.due % len(skills)], payload)
         return await task.wait_result()
 
-    async def settle() -> None:
-        async with asyncio.timeout(AUDIT_TIMEOUT_S):
-            while (stored := _records_stored(config)) < records_due:  # noqa: ASYNC110
-                await asyncio.sleep(AUDIT_POLL_S)
-        if stored > records_due:
-            raise RuntimeError(f"audit holds {stored - records_due} records more than the calls")
-
-    async with AsyncAgent(agent_id="caller") as agent:
-        await agent.connect(config["address"], token=config["caller_token"])
-        yield Client(echo, settle, priming_calls=len(skills))
+    async with caller(config) as agent:
+        yield Client(echo, audited.settle, priming_calls=len(skills))
 
 
 def _records_stored(config: Config) -> int:

@@ -232,7 +232,8 @@ class _Context:
         self, *arguments: Any, session_id: str | None, files: Files
     ) -> executor_pb2.Task:
         token = self._attempt.dispatch.dispatch_token
-        command, size = _commands.submit(*(*arguments, None, token, session_id))
+        arguments += (None, token, session_id)
+        command, size = _commands.submit(*arguments)
         if files is not None:
             self._attempt.check_live()
             command.submit.files.extend(await _files.references(self._calls.link, files))

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import grpc
 
 from agentreach.v1.common_pb2 import File
-from agentreach.v1.files_pb2 import DownloadRequest, UploadRequest
+from agentreach.v1.files_pb2 import DownloadRequest, UploadRequest, UploadResponse
 from agentreach.v1.files_pb2_grpc import FileServiceStub
 from agentreach.wire.channels import Metadata
 from agentreach.wire.errors import ReachError
@@ -84,9 +84,9 @@ class Transfers:
                 await call.write(request)
 
         async def receive() -> File:
-            if (response := await call.read()) is grpc.aio.EOF:
+            if not isinstance(response := await call.read(), UploadResponse):
                 raise ReachError("UNAVAILABLE", "the upload was broken off", retryable=True)
-            return response.file  # type: ignore[union-attr,no-any-return]
+            return response.file
 
         async with self.dial() as (channel, metadata):
             call = FileServiceStub(channel).Upload(metadata=metadata)

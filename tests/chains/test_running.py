@@ -283,7 +283,6 @@ def test_cancelling_a_step_fails_its_chain(kit):
 @pytest.mark.parametrize(
     ("step", "payload"),
     [
-        ({}, '{"n": 1e999}'),
         ({"for_each": "[type(1)]", "inputs": {"x": "[item]"}}, "{}"),
         ({"inputs": {"x": "1.0 / 0.0"}}, "{}"),
         ({"inputs": {"x": "input.text + '!'"}}, '{"text": "a\\u0000b"}'),

@@ -73,6 +73,14 @@ def test_text_that_is_not_json_is_refused(text):
         jsontext.check(text, "payload")
 
 
+@pytest.mark.parametrize(
+    "text", ['{"b":1e400}', "[-1e400]", "9" * 5000], ids=["big", "low", "long"]
+)
+def test_a_number_that_could_not_be_read_later_is_refused_now(text):
+    with refused("INVALID_ARGUMENT", "out of range"):
+        jsontext.check(text, "payload")
+
+
 def test_depth_is_limited_and_brackets_in_strings_do_not_count():
     jsontext.check("[" * 100 + json.dumps('\\"[{' * 500) + "]" * 100, "payload")
     with refused("TOO_LARGE", "100 levels"):

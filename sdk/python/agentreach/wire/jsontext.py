@@ -11,7 +11,6 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_JSON_DEPTH
 
 _decode = msgspec.json.Decoder().decode
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
@@ -53,9 +52,9 @@ def loads(text: str, what: str = "value") -> Any:
 
 
 def check(text: str, what: str) -> None:
-    """Refuses text that is not JSON or is nested too deeply, without building its value."""
+    """Refuses text that is nested too deeply, or that `loads` would refuse later, such as 1e400."""
     try:
-        _skim(text)
+        _decode(text)
     except ValueError as error:
         raise _malformed(what, error) from None
     except RecursionError:

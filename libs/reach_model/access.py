@@ -154,7 +154,11 @@ def _covers(route: Route, offer: Offer) -> bool:
     """A denial covers only the providers that it selects. An allowing route narrows later."""
     if route.effect == "allow":
         return True
-    return in_range(offer.version, route.version) and has_labels(offer.labels or {}, route.labels)
+    # No range holds a pre-release unless it names one, and that must not be a way round a denial.
+    versions = (offer.version, offer.version.partition("-")[0])
+    return has_labels(offer.labels or {}, route.labels) and any(
+        in_range(version, route.version) for version in versions
+    )
 
 
 def _elsewhere(route: Route) -> Note:

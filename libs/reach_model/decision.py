@@ -1,6 +1,6 @@
 """Decides a call from its plan: find, then check the input, then run, then order the versions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -184,7 +184,10 @@ def _find(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> _Found:
             trace.left_out[offer] = why
 
     # With nobody labelled as wanted the skill counts as offline, so a restart fails no call.
-    if candidates := selected or unlabelled:
+    candidates = selected or unlabelled
+    if unfit and not candidates:
+        candidates = list(_awaited(plan, call, facts, notes))
+    if candidates:
         split = next((c.route for c in candidates if c.route and c.route.versions), None)
         return _Found(facts, candidates, split=split)
     if unfit:
@@ -192,6 +195,16 @@ def _find(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> _Found:
         refusal = ReachError("NO_PROVIDER", f"no provider of {plan.skill!r} fits: {causes}")
         return _Found(facts, [], Decision(refusal, unfit[0][0], "", ()))
     return _Found(facts, [], Decision(denied[0].refusal, denied[0].rule, "", ()))
+
+
+def _awaited(
+    plan: Plan, call: Call, facts: Facts, notes: list[access.Note]
+) -> Iterator[_Candidate]:
+    """The versions that would fit, and whose providers may only be restarting."""
+    for offer in plan.away:
+        finding = access.find(plan.routes, offer, call.caller, facts | offer.facts, notes)
+        if not (finding.refusal or _why_unfit(offer, finding.route, call)):
+            yield _Candidate(offer, finding, ())
 
 
 def _unknown(plan: Plan, caller: Caller, facts: Facts, notes: list[access.Note]) -> Decision:

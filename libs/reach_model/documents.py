@@ -11,6 +11,7 @@ from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MANIFEST_BYTES, check_size
+from agentreach.wire.operations import DEFAULT_OPERATION
 from reach_model import identity
 from reach_model.chain import MAX_FLOW_BYTES
 from reach_model.chain import Chain as Chain
@@ -48,6 +49,25 @@ class Rule(Model):
     source: Pattern = "*"
     target_skill: Pattern
     condition: ConditionText = ""
+    effect: str
+
+    @property
+    def stem(self) -> str:
+        """`notes/run` is the skill `notes`."""
+        return self.target_skill.removesuffix(f"/{DEFAULT_OPERATION}")
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The patterns of the skills that it is about.
+
+        What restricts `notes` restricts `notes/erase` too, but what allows it allows no more.
+        """
+        target, stem = self.target_skill, self.stem
+        if stem != target:
+            return target, stem
+        if self.effect == "allow" or target.endswith("*"):
+            return (target,)
+        return target, f"{target}/*"
 
 
 class Route(Rule):
@@ -83,6 +103,14 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def roles_problem(roles: tuple[str, ...]) -> str | None:
+    for role in roles:
+        owned = role.removeprefix(identity.OWNER_PREFIX)
+        if role not in identity.ROLES and (owned in (role, "") or "*" in owned[:-1]):
+            return unknown("role", role, (*identity.ROLES, "owner:PREFIX*"))
+    return None
+
+
 class IdentityMapping(Model):
     """What the holders of some of an issuer's tokens are in the mesh."""
 
@@ -97,10 +125,8 @@ class IdentityMapping(Model):
     @field_validator("roles")
     @classmethod
     def _check_roles(cls, roles: tuple[str, ...]) -> tuple[str, ...]:
-        for role in roles:
-            owned = role.removeprefix(identity.OWNER_PREFIX)
-            if role not in identity.ROLES and (owned in (role, "") or "*" in owned[:-1]):
-                raise ValueError(unknown("role", role, (*identity.ROLES, "owner:PREFIX*")))
+        if problem := roles_problem(roles):
+            raise ValueError(problem)
         return roles
 
 
@@ -212,7 +238,7 @@ def concerns(document: common_pb2.Document) -> list[str]:
     """The skill names and patterns that an owner must own to apply or see the document."""
     model = parse(document)
     if isinstance(model, Rule):
-        return [model.target_skill]
+        return [model.target_skill, model.stem]
     # A chain acts with its callers' rights and its owner sees the result, so its steps count.
     if isinstance(model, Chain):
         return [*filter(None, (model.name, model.offers, model.compensate)), *model.called_skills]

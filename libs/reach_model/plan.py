@@ -130,13 +130,15 @@ class Plan:
         self.reads_context = "context" in self.variables
         self.reads_origin = any(name.startswith("origin.") for name in self.variables)
         self.offers = self._group(proto)
+        self.away = [Offer(skill) for skill in proto.away]
         # What `decide` worked out, by all that it depends on. It dies with the plan.
         self.memo: dict[object, Any] = {}
 
     @cached_property
     def secret_fields(self) -> tuple[str, ...]:
         """What any declaration marks as secret, since a refused call has no terms of its own."""
-        return tuple(sorted({name for offer in self.offers for name in offer.terms.secret_fields}))
+        offers = (*self.offers, *self.away)
+        return tuple(sorted({name for offer in offers for name in offer.terms.secret_fields}))
 
     def _group(self, proto: router_pb2.Plan) -> list[Offer]:
         selectors = [route.labels for route in self.routes if route.labels]

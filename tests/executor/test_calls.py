@@ -245,6 +245,8 @@ def test_lists_are_filtered_and_paged_newest_first(stage):
     [
         ({"payload_json": "{oops"}, "INVALID_ARGUMENT", "payload is not valid JSON"),
         ({"payload_json": "[" * 101 + "]" * 101}, "TOO_LARGE", "100 levels"),
+        ({"payload_json": '{"b":1e400}'}, "INVALID_ARGUMENT", "out of range"),
+        ({"context_json": '{"mode":"READ-ONLY"}'}, "INVALID_ARGUMENT", "forbid writes"),
         ({"context_json": "[]"}, "INVALID_ARGUMENT", "must be a JSON object"),
         ({"context_json": json.dumps({"a": "x" * 65_536})}, "TOO_LARGE", "context"),
         ({"idempotency_key": "k" * 257}, "TOO_LARGE", "key"),

@@ -109,6 +109,19 @@ def test_restarting_the_only_provider_fails_no_call(stage):
     assert state(stage.ended(task)) == "succeeded"
 
 
+def test_restarting_the_only_provider_of_a_pinned_version_fails_no_call(stage):
+    stage.allow()
+    old, twin, other = (stage.attach(version=each) for each in ("1.0.0", "2.0.0", "2.0.0"))
+    for leaving in (old, twin):
+        leaving.agent.Deregister(instance_id=leaving.agent.instance_id)
+    until(lambda: len(stage.admin.Preview(skill=stage.skill).candidates) == 1)
+    task = stage.submit(version="^1")
+    new = stage.attach(old.agent.subject, version="1.0.0")
+    new.finish(new.next())
+    assert state(stage.ended(task)) == "succeeded"
+    assert other.idle()
+
+
 def test_return_error_does_not_try_another_agent(stage):
     stage.allow(fallback_action="return_error")
     task, _, first, spare = started_then_spare(stage)

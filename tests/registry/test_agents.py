@@ -116,6 +116,16 @@ def test_an_agent_with_thousands_of_skills_comes_and_goes(first, watch, unique):
     assert names <= watch.known()
 
 
+def test_an_agent_with_a_few_very_large_skills_registers(first, watch, unique):
+    name = unique("large")
+    first.Register(
+        agent=offering(name, *(f"{name}.{n}" for n in range(8)), description="d" * 200_000)
+    )
+    until(lambda: name in watch.agents())
+    first.Deregister(agent_id=name, instance_id="one")
+    until(lambda: name not in watch.agents())
+
+
 def test_a_drain_outlasts_registrations_and_needs_all_the_skills(first, second, holder, unique):
     team = unique("team")
     name, owner = f"{team}-agent", holder("owner", roles=[f"owner:{team}.*"])

@@ -3,7 +3,7 @@
 from contextlib import aclosing
 
 from agentreach.v1.audit_pb2 import Record
-from agentreach.v1.common_pb2 import Agent
+from agentreach.v1.common_pb2 import Agent, Identity
 from agentreach.v1.registry_pb2 import TOPIC_AGENTS, Entry, Removal, Revocation
 from reach_registry import feed, grants, keys, outbox
 from reach_registry.catalog import Catalog
@@ -47,6 +47,12 @@ def test_entries_are_swept_only_once_nothing_needs_them():
     assert set(outdated(catalog, 7 * DAY_MS)) == {"revoked/day"}
     assert set(outdated(catalog, 3650 * DAY_MS)) == {"revoked/day", "departed/a"}
     assert len(set(outdated(catalog, 3700 * DAY_MS))) == 4
+
+
+def test_a_name_stays_taken_long_after_its_tokens_expire():
+    catalog = catalog_of({keys.SUBJECTS + "ann": Identity(expires_at_ms=DAY_MS)})
+    assert not set(outdated(catalog, 400 * DAY_MS))
+    assert set(outdated(catalog, 402 * DAY_MS)) == {keys.SUBJECTS + "ann"}
 
 
 def test_a_full_outbox_refuses_new_changes_but_not_removals(monkeypatch):

@@ -74,6 +74,38 @@ def test_an_owner_issues_only_provider_tokens_under_unclaimed_names(first, holde
         holder("rival", roles=["owner:rival.*"]).IssueToken(subject=free)
 
 
+def test_an_owner_cannot_take_the_name_of_a_caller_a_person_or_a_leaver(first, holder, unique):
+    team, leaver = unique("team"), unique("leaver")
+    owner, provides = holder("owner", roles=[f"owner:{team}*"]), [f"{team}.a"]
+    first.IssueToken(subject=f"{team}-caller")
+    first.IssueToken(subject=f"{team}-lead", kind="human", provides=provides)
+    first.IssueToken(subject=leaver)
+    owner.IssueToken(subject=f"{team}-own", provides=provides)
+    for revoked in (leaver, f"{team}-own"):
+        first.RevokeToken(subject=revoked)
+    for name in (f"{team}-caller", f"{team}-lead", leaver):
+        with refused("PERMISSION_DENIED", "in use"):
+            owner.IssueToken(subject=name, provides=provides)
+    assert accepted(first.using(owner.IssueToken(subject=f"{team}-own").token))
+
+
+def test_revoking_deregisters_the_processes_that_it_is_about(first, unique):
+    name = unique("agent")
+    one, two = (first.IssueToken(subject=name, provides=[name]) for _ in range(2))
+    for instance, issued in (("one", one), ("two", two)):
+        first.using(issued.token).Register(
+            agent={"instance_id": instance, "skills": [{"name": name}]}
+        )
+
+    def listed():
+        return [a.instance_id for a in first.ListAgents().agents if a.agent_id == name]
+
+    first.RevokeToken(token_id=one.identity.token_id)
+    assert listed() == ["two"]
+    first.RevokeToken(subject=name)
+    assert listed() == []
+
+
 def test_the_signing_key_rotates_without_downtime(new_mesh, tmp_path):
     (key_file := tmp_path / "new.key").write_bytes(SigningKey().to_pem())
     with new_mesh(services=["registry"]) as mesh, Client(mesh.address, mesh.admin_token) as old:

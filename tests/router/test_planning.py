@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,9 +10,10 @@ from reach_model.decision import Call
 from reach_model.identity import Caller
 from reach_router.catalogue import Catalogue
 from reach_router.planner import Planner
-from reach_router.preview import preview
+from reach_router.preview import call_of, preview
 from reach_router.subscriptions import Subscriptions
 from tests.support.catalogue import ADMIN, ANN, EVERYONE, World
+from tests.support.client import refused
 
 
 @pytest.fixture
@@ -165,3 +168,81 @@ def test_plans_kept_up_by_changes_equal_plans_made_from_nothing(steps):
         fresh = Catalogue()
         fresh.apply((None, entry) for entry in world.entries.values())
         assert held == {n: Planner(fresh, who).plan(name) for n, (who, name) in wanted.items()}
+
+
+@pytest.mark.parametrize(
+    ("target", "covered"),
+    [
+        ("notes", ["notes", "notes/erase"]),
+        ("*tes", ["notes", "notes/erase"]),
+        ("notes/run", ["notes"]),
+        ("notes/erase", ["notes/erase"]),
+    ],
+)
+@pytest.mark.parametrize("effect", ["route", "deny", "require_approval"])
+def test_what_restricts_a_skill_restricts_its_operations(effect, target, covered):
+    world, names = World(), ["notes", "notes/erase", "notes2"]
+    subscriptions = Subscriptions(world.catalogue)
+    for plan_id, name in enumerate(names):
+        world.offer(f"p{plan_id}", name, allowed_callers=EVERYONE)
+        subscriptions.add(plan_id, ANN, name)
+        subscriptions.changed_plan(plan_id)
+    if effect == "route":
+        impact = world.route(target_skill=target, effect="deny")
+    else:
+        impact = world.policy(effect, target_skill=target)
+    decisions = {name: world.decide(name) for name in names}
+    assert [n for n, d in decisions.items() if d.refusal or d.grants[0].approval_policy] == covered
+    assert [names[plan_id] for plan_id in sorted(subscriptions.affected(impact))] == covered
+
+
+@pytest.mark.parametrize("target", ["notes", "notes/run"])
+def test_what_allows_a_skill_does_not_allow_its_operations(world, target):
+    world.offer("q", "notes")
+    world.offer("r", "notes/erase")
+    world.route(target_skill=target)
+    assert world.outcome("notes") == ["q"]
+    assert world.outcome("notes/erase") == "UNKNOWN_SKILL"
+
+
+def test_a_pre_release_is_denied_with_its_release(world):
+    world.offer("q", version="1.5.0-rc.1", allowed_callers=EVERYONE)
+    world.offer("r", version="2.1.0-rc.1", allowed_callers=EVERYONE)
+    world.route(effect="deny", version="<2")
+    assert world.outcome() == ["r"]
+
+
+def test_a_version_that_is_away_is_awaited_only_by_those_who_could_call_it(world):
+    world.offer("q", version="2.0.0", allowed_callers=EVERYONE)
+    away = {"name": "s", "version": "1.0.0", "allowed_callers": {"callers": ["ann"]}}
+    world.put("known", known_skill={"skill": {"name": "s"}, "away": [away]})
+    assert world.outcome(version="^1") == []
+    assert world.outcome() == ["q"]
+    assert world.outcome(version="^3") == "NO_PROVIDER"
+    assert world.outcome("s", Caller("bob"), version="^1") == "NO_PROVIDER"
+    assert not world.plan("s", Caller("bob")).away
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        *({"mode": mode} for mode in ("READ_ONLY", "read-only", "readOnly", "read_olny", "ro")),
+        *({"mode": mode} for mode in (" read_only", True, 1, ["read_only"])),
+        {"Mode": "read_only"},
+    ],
+)
+def test_a_near_miss_of_read_only_mode_is_refused(context):
+    with refused("INVALID_ARGUMENT", '"read_only"'):
+        call_of(router_pb2.PreviewRequest(skill="s", context_json=json.dumps(context)), ANN)
+
+
+@pytest.mark.parametrize("mode", ["read_only", "read_write", "write", "ready", None])
+def test_other_modes_are_the_callers_own(mode):
+    request = router_pb2.PreviewRequest(skill="s", context_json=json.dumps({"mode": mode}))
+    assert call_of(request, ANN).read_only == (mode == "read_only")
+
+
+def test_a_preview_refuses_a_role_that_does_not_exist():
+    request = router_pb2.PreviewRequest(skill="s", source="ann", source_roles=["admn"])
+    with refused("INVALID_ARGUMENT", "did you mean 'admin'"):
+        call_of(request, ADMIN)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from agentreach.v1.audit_pb2 import Record
 from agentreach.v1.common_pb2 import Agent
-from agentreach.v1.registry_pb2 import ListAgentsResponse
+from agentreach.v1.registry_pb2 import ListAgentsResponse, RevokeTokenRequest
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import BATCH_BYTES, DEFAULT_HEARTBEAT_MS, HEARTBEATS_PER_LEASE
@@ -42,7 +42,7 @@ class Agents:
         agent.agent_id = admission.acting_for(caller, agent.agent_id)
         agent.instance_id = agent.instance_id or new_id()
         agent.heartbeat_interval_ms = agent.heartbeat_interval_ms or DEFAULT_HEARTBEAT_MS
-        agent.drained = False
+        agent.drained, agent.token_id = False, caller.token_id
         admission.check_declaration(agent, caller)
         admission.check_endpoint(agent, self._allowed, self._catalog)
         key = keys.agent(agent.agent_id, agent.instance_id)
@@ -85,8 +85,15 @@ class Agents:
         await self._presence.heartbeat(_key(agent_id, instance_id, caller))
 
     async def deregister(self, agent_id: str, instance_id: str, caller: Caller) -> None:
-        key = _key(agent_id, instance_id, caller)
+        await self._remove(_key(agent_id, instance_id, caller), caller)
 
+    async def deregister_revoked(self, revoked: RevokeTokenRequest, caller: Caller) -> None:
+        """An endpoint holds no stream that could be ended, so calls would reach it for a lease."""
+        for key, agent in list(self._catalog.agents.items()):
+            if agent.agent_id == revoked.subject or agent.token_id == revoked.token_id != "":
+                await self._remove(key, caller)
+
+    async def _remove(self, key: str, caller: Caller) -> None:
         def decide(write: Write) -> None:
             if agent := self._catalog.agents.get(key):
                 self._presence.remove(write, key)
@@ -114,7 +121,7 @@ class Agents:
                 break
             response.agents.append(agent)
             shown = response.agents[-1]
-            shown.drained = agent.agent_id in self._catalog.drained
+            shown.drained, shown.token_id = agent.agent_id in self._catalog.drained, ""
             if not whole and len(owned) < len(agent.skills):
                 del shown.skills[:]
                 shown.skills.extend(owned)

@@ -99,6 +99,7 @@ class RegistryApi:
     ) -> pb.RevokeTokenResponse:
         with self._audited("token", caller):
             await self.credentials.revoke(request, caller)
+            await self.agents.deregister_revoked(request, caller)
         return pb.RevokeTokenResponse()
 
     async def watch(

@@ -28,6 +28,7 @@ from reach_server import logs
 
 T = TypeVar("T")
 DocumentId = tuple[str, str]  # kind and name
+MAX_VERSIONS_AWAY = 4
 
 
 class Offer(NamedTuple):
@@ -106,6 +107,16 @@ class Catalog:
         agent, skill, _ = self.offers[name][max(ranked)[-1]]
         known = KnownSkill(skill=skill, agent_id=agent.agent_id)
         known.skill.version = skills.version_of(agent, skill)
+        if min(ranked)[0]:  # Nobody has left.
+            return known
+        seen = set()
+        for online, _, key in sorted(ranked, reverse=True):
+            agent, skill, _ = self.offers[name][key]
+            version = skills.version_of(agent, skill)
+            if seen and not (online or version in seen) and len(known.away) < MAX_VERSIONS_AWAY:
+                known.away.append(skill)
+                known.away[-1].version = version
+            seen.add(version)
         return known
 
     def _agent(self, key: str, item: Item | None) -> None:

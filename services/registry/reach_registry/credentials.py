@@ -121,8 +121,6 @@ class Credentials:
                 ),
             )
             write.values[key] = revocation.SerializeToString()
-            if held:
-                write.values[holdings_key] = None
             record = _record("revoked", caller.subject, request.subject, id=request.token_id)
             self._outbox.record(write, record)
 

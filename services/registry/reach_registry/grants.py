@@ -66,18 +66,19 @@ def check_claim(subject: str, held: Identity | None, owner: Caller, catalog: Cat
         if agent.agent_id == subject
         for skill in agent.skills
     ]
-    if held and held.provides:
-        free = not held.roles and all(map(owner.owns, held.provides))
+    if held:
+        is_provider = held.provides and not held.roles and held.kind != "human"
+        free = bool(is_provider) and all(map(owner.owns, held.provides))
     elif owner.owns(subject):
-        free = not (held and held.roles)
+        free = True
     else:
         named = any(p != "*" and matches(p, subject) for p in _named_by_others(owner, catalog))
-        free = held is None and not named and not _in_condition(subject, owner, catalog)
+        free = not named and not _in_condition(subject, owner, catalog)
     reserved = any(matches(pattern, subject) for pattern in RESERVED_SUBJECTS)
     if reserved or not free or not all(map(owner.owns, offered)):
         message = (
-            f"the name {subject!r} is in use outside what {owner.subject!r} owns; choose one "
-            f"that matches {owner.owned[0]}, or ask an admin for the token"
+            f"the name {subject!r} is in use outside what {owner.subject!r} owns; choose a new "
+            f"one that matches {owner.owned[0]}, or ask an admin for the token"
         )
         raise ReachError("PERMISSION_DENIED", message)
 
@@ -87,6 +88,7 @@ def holdings(held: Identity | None, issued: Caller, issuer: Caller) -> Identity:
     held = held or Identity()
     provides = issued.provides or (() if issuer.has_role("admin") else issuer.owned)
     return Identity(
+        kind="human" if "human" in (held.kind, issued.kind) else "",
         roles=sorted({*held.roles, *issued.roles}),
         provides=sorted({*held.provides, *provides}),
         issued_at_ms=max(held.issued_at_ms, issued.issued_at_ms),

@@ -37,9 +37,9 @@ def agent(agent_id: str, instance_id: str) -> str:
     return f"{AGENTS}{quote(agent_id, safe='')}/{instance_id}"
 
 
-def departed(skill_names: Iterable[str]) -> str:
-    """Agents that come and go under new ids with the same skills share one key."""
-    return DEPARTED + digest(*sorted(skill_names))
+def departed(skills: Iterable[str]) -> str:
+    """Agents that come and go under new ids with the same skills and versions share one key."""
+    return DEPARTED + digest(*sorted(skills))
 
 
 def document_shard(kind: str, name: str) -> str:

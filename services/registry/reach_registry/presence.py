@@ -20,6 +20,7 @@ from agentreach.v1.common_pb2 import Agent
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
+from reach_model.skills import version_of
 from reach_registry import keys
 from reach_registry.catalog import Catalog
 from reach_registry.mirror import Mirror
@@ -133,7 +134,8 @@ def remember_skills(write: Write, agent: Agent, keeping: Collection[str] = ()) -
         departure = Agent(
             agent_id=agent.agent_id, version=agent.version, skills=gone, registered_at_ms=now_ms()
         )
-        write.values[keys.departed(skill.name for skill in gone)] = departure.SerializeToString()
+        key = keys.departed(f"{skill.name} {version_of(agent, skill)}" for skill in gone)
+        write.values[key] = departure.SerializeToString()
 
 
 def registration_record(outcome: str, caller: str, agent: Agent) -> Record:

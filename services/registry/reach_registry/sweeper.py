@@ -16,6 +16,8 @@ from reach_registry.store import Write
 
 SWEEP_INTERVAL_S = 30.0
 KNOWN_OFFLINE_MS = 7 * 24 * 3600 * 1000
+# A subject's tasks and records outlast its tokens, so its name is not free for an owner to take.
+NAME_KEPT_MS = 400 * 24 * 3600 * 1000
 # Another replica's clock may be behind ours.
 CLOCK_SKEW_MS = 10 * 60 * 1000
 
@@ -42,4 +44,6 @@ def outdated(catalog: Catalog, now: int) -> Iterator[str]:
         if now > Agent.FromString(item.value).registered_at_ms + KNOWN_OFFLINE_MS:
             yield keys.FORGOTTEN + name
     yield from (key for key, entry in catalog.revocations.items() if now > needed_until_ms(entry))
-    yield from (key for key, held in catalog.subjects.items() if now > held.expires_at_ms)
+    for key, held in catalog.subjects.items():
+        if now > held.expires_at_ms + NAME_KEPT_MS:
+            yield key

@@ -109,9 +109,9 @@ class Catalogue:
                     if self._touch(skill.name, impact).add_provider(entry.key, bare, skill):
                         impact.names.add(skill.name)
             case "known_skill":
-                known = common_pb2.Skill()
-                known.CopyFrom(entry.known_skill.skill)
-                self._touch(known.name, impact, declarations=True).known[entry.key] = known
+                known = registry_pb2.KnownSkill()
+                known.CopyFrom(entry.known_skill)
+                self._touch(known.skill.name, impact, declarations=True).known[entry.key] = known
             case "drained_agent_id":
                 self.drained.add(entry.drained_agent_id)
                 self._touch_agent(entry.drained_agent_id, impact)

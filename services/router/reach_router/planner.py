@@ -33,6 +33,9 @@ class Planner:
         plan.documents.extend(sorted(documents, key=lambda each: (each.kind, each.name)))
         if plan.skill:
             plan.MergeFrom(self._part(plan.skill))
+            if away := self._catalogue.supplies[plan.skill].away:
+                routes = self._routes(plan.skill)
+                plan.away.extend(each for each in away if self._may_see(plan.skill, each, routes))
         else:
             near = self._catalogue.names.nearest(requested, self._leads_somewhere)
             plan.suggestions.extend(self._skills_named(near))
@@ -146,16 +149,18 @@ class Planner:
         """The positions of the declarations that are not private to the caller."""
         if name not in self._visible:
             supply = self._catalogue.supplies.get(name)
-            rules = self._catalogue.rules.matching(self._caller.subject, name)
-            routes = [each.rule for each in rules if isinstance(each.rule, Route)]
-            if len(routes) > 1:
-                routes = in_deciding_order(routes)
+            routes = self._routes(name)
             self._visible[name] = tuple(
                 index
                 for index, skill in enumerate(supply.declarations if supply else ())
                 if self._may_see(name, skill, routes)
             )
         return self._visible[name]
+
+    def _routes(self, name: str) -> list[Route]:
+        rules = self._catalogue.rules.matching(self._caller.subject, name)
+        routes = [each.rule for each in rules if isinstance(each.rule, Route)]
+        return in_deciding_order(routes) if len(routes) > 1 else routes
 
     def _part(self, name: str) -> router_pb2.Plan:
         supply = self._catalogue.supplies[name]

@@ -3,8 +3,10 @@
 from agentreach.v1 import router_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MAX_CONTEXT_BYTES, MAX_PAYLOAD_BYTES, check_size
+from agentreach.wire.limits import MAX_PAYLOAD_BYTES, check_size
+from reach_model.context import is_read_only
 from reach_model.decision import Call, explain
+from reach_model.documents import roles_problem
 from reach_model.fields import unknown
 from reach_model.identity import KINDS, Caller
 from reach_model.plan import Plan
@@ -21,22 +23,17 @@ def acting_as(asker: Caller, source: str, kind: str = "", roles: tuple[str, ...]
     check_name("source", source)
     if kind and kind not in KINDS:
         raise ReachError("INVALID_ARGUMENT", unknown("kind", kind, KINDS))
+    if problem := roles_problem(roles):
+        raise ReachError("INVALID_ARGUMENT", problem)
     return Caller(source, kind or "agent", roles)
 
 
 def call_of(request: router_pb2.PreviewRequest, asker: Caller) -> Call:
     caller = acting_as(asker, request.source, request.source_kind, tuple(request.source_roles))
     check_name("skill name", request.skill)
-    for what, text, limit in (
-        ("context", request.context_json, MAX_CONTEXT_BYTES),
-        ("payload", request.payload_json, MAX_PAYLOAD_BYTES),
-    ):
-        check_size(what, text, limit)
-        jsontext.check(text or "{}", what)
-    context = jsontext.loads(request.context_json or "{}", "context")
-    if not isinstance(context, dict):
-        raise ReachError("INVALID_ARGUMENT", "the context must be a JSON object")
-    read_only = context.get("mode") == "read_only"
+    check_size("payload", request.payload_json, MAX_PAYLOAD_BYTES)
+    jsontext.check(request.payload_json or "{}", "payload")
+    read_only = is_read_only(request.context_json or "{}")
     return Call(
         caller, caller, request.context_json, request.payload_json, request.version, read_only
     )

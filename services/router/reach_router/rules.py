@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agentreach.v1 import common_pb2
 from reach_model.documents import Policy, Route
-from reach_model.patterns import matches
+from reach_model.patterns import matches, matches_any
 
 
 class StoredRule(NamedTuple):
@@ -23,7 +23,7 @@ class RuleIndex:
         self._prefix_lengths: Counter[int] = Counter()
 
     def add(self, key: str, stored: StoredRule) -> None:
-        prefix, star, _ = stored.rule.target_skill.partition("*")
+        prefix, star, _ = stored.rule.stem.partition("*")
         self._heads[key] = prefix + star
         self._by_head.setdefault(prefix + star, {})[key] = stored
         if star:
@@ -41,7 +41,11 @@ class RuleIndex:
         return stored.rule
 
     def matching(self, caller: str, skill: str) -> Iterator[StoredRule]:
-        for head in {skill, *(skill[:length] + "*" for length in self._prefix_lengths)}:
+        heads = {skill, *(skill[:length] + "*" for length in self._prefix_lengths)}
+        above = skill
+        while "/" in above:
+            heads.add(above := above.rpartition("/")[0])
+        for head in heads:
             for stored in self._by_head.get(head, {}).values():
-                if matches(stored.rule.source, caller) and matches(stored.rule.target_skill, skill):
+                if matches(stored.rule.source, caller) and matches_any(stored.rule.targets, skill):
                     yield stored

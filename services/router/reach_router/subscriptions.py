@@ -61,7 +61,7 @@ class Subscriptions:
         return None if unchanged else plan
 
     def affected(self, impact: Impact) -> set[int]:
-        targets = {rule.target_skill for rule in impact.rules}
+        targets = {target for rule in impact.rules for target in rule.targets}
         patterns = {target for target in targets if "*" in target}
         sources = {rule.source for rule in impact.rules if isinstance(rule, Route)}
         if len(patterns) > MAX_CHANGES_TO_SIFT:

@@ -1,6 +1,6 @@
 """Everything that is known of one skill name: its providers, its past and its document."""
 
-from agentreach.v1 import common_pb2, router_pb2
+from agentreach.v1 import common_pb2, registry_pb2, router_pb2
 from reach_model.documents import SkillDocument
 from reach_model.skills import version_of
 
@@ -8,7 +8,7 @@ from reach_model.skills import version_of
 class Supply:
     def __init__(self) -> None:
         self.document: SkillDocument | None = None
-        self.known: dict[str, common_pb2.Skill] = {}
+        self.known: dict[str, registry_pb2.KnownSkill] = {}
         # Agent processes by entry key, under the bytes of what they declare.
         self._online: dict[bytes, dict[str, common_pb2.Agent]] = {}
         self._declared_by: dict[str, bytes] = {}
@@ -60,13 +60,19 @@ class Supply:
         """After the operator's overrides. With nobody online, the last known ones."""
         if self._declarations is None:
             declared = [common_pb2.Skill.FromString(text) for text in sorted(self._online)]
-            declared = declared or [skill for _, skill in sorted(self.known.items())]
+            declared = declared or [known.skill for _, known in sorted(self.known.items())]
             if document := self.document:
                 declared = [document.override(each) for each in declared] or [document.to_skill()]
             for skill in declared:
                 skill.version = version_of(common_pb2.Agent(), skill)
             self._declarations = declared
         return self._declarations
+
+    @property
+    def away(self) -> list[common_pb2.Skill]:
+        """The last declarations of versions that nobody offers now."""
+        away = [skill for known in self.known.values() for skill in known.away]
+        return list(map(self.document.override, away)) if self.document else away
 
     def part_of_plan(self, chosen: tuple[int, ...], drained: set[str]) -> router_pb2.Plan:
         """The chosen declarations and their providers, built once for all who see the same."""

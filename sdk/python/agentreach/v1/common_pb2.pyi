@@ -381,6 +381,7 @@ class Agent(_message.Message):
     LEASE_MS_FIELD_NUMBER: _builtins.int
     REGISTERED_AT_MS_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Must be the subject of the token that registers it."""
     instance_id: _builtins.str
@@ -405,6 +406,8 @@ class Agent(_message.Message):
     """Set by the registry."""
     drained: _builtins.bool
     """Set by the registry in ListAgents: an operator took it out of rotation."""
+    token_id: _builtins.str
+    """Kept by the registry and not listed: revoking this token deregisters it."""
     @_builtins.property
     def skills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Skill]: ...
     @_builtins.property
@@ -427,10 +430,11 @@ class Agent(_message.Message):
         lease_ms: _builtins.int = ...,
         registered_at_ms: _builtins.int = ...,
         drained: _builtins.bool = ...,
+        token_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "agent_name", b"agent_name", "drained", b"drained", "endpoint", b"endpoint", "heartbeat_interval_ms", b"heartbeat_interval_ms", "instance_id", b"instance_id", "lease_ms", b"lease_ms", "max_concurrency", b"max_concurrency", "metadata", b"metadata", "not_ready", b"not_ready", "registered_at_ms", b"registered_at_ms", "skills", b"skills", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "agent_name", b"agent_name", "drained", b"drained", "endpoint", b"endpoint", "heartbeat_interval_ms", b"heartbeat_interval_ms", "instance_id", b"instance_id", "lease_ms", b"lease_ms", "max_concurrency", b"max_concurrency", "metadata", b"metadata", "not_ready", b"not_ready", "registered_at_ms", b"registered_at_ms", "skills", b"skills", "token_id", b"token_id", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

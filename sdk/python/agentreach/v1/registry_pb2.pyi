@@ -647,19 +647,25 @@ class KnownSkill(_message.Message):
 
     SKILL_FIELD_NUMBER: _builtins.int
     AGENT_ID_FIELD_NUMBER: _builtins.int
+    AWAY_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Its last provider."""
     @_builtins.property
     def skill(self) -> _common_pb2.Skill: ...
+    @_builtins.property
+    def away(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skill]:
+        """The last declarations of other versions, which nobody offers now."""
+
     def __init__(
         self,
         *,
         skill: _common_pb2.Skill | None = ...,
         agent_id: _builtins.str = ...,
+        away: _abc.Iterable[_common_pb2.Skill] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["skill", b"skill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "skill", b"skill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "away", b"away", "skill", b"skill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -112,6 +112,7 @@ class Plan(_message.Message):
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     SKILLS_FIELD_NUMBER: _builtins.int
     PROVIDERS_FIELD_NUMBER: _builtins.int
+    AWAY_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     requested: _builtins.str
     """The name that was asked for."""
@@ -134,6 +135,12 @@ class Plan(_message.Message):
 
     @_builtins.property
     def providers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Provider]: ...
+    @_builtins.property
+    def away(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skill]:
+        """The last declarations of other versions, which nobody offers now. A call
+        that is pinned to one of them waits for it.
+        """
+
     def __init__(
         self,
         *,
@@ -145,10 +152,11 @@ class Plan(_message.Message):
         documents: _abc.Iterable[_common_pb2.Document] | None = ...,
         skills: _abc.Iterable[_common_pb2.Skill] | None = ...,
         providers: _abc.Iterable[Global___Provider] | None = ...,
+        away: _abc.Iterable[_common_pb2.Skill] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "match", b"match", "providers", b"providers", "requested", b"requested", "revision", b"revision", "skill", b"skill", "skills", b"skills", "suggestions", b"suggestions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "documents", b"documents", "match", b"match", "providers", b"providers", "requested", b"requested", "revision", b"revision", "skill", b"skill", "skills", b"skills", "suggestions", b"suggestions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

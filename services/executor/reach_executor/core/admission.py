@@ -13,6 +13,7 @@ from agentreach.wire import jsontext, limits
 from agentreach.wire.errors import ReachError
 from reach_executor.core import files
 from reach_executor.core.task import Origin, Request, Task
+from reach_model.context import is_read_only
 from reach_model.decision import Call
 from reach_model.identity import Caller
 
@@ -45,7 +46,7 @@ def new_task(
         raise ReachError("TOO_LARGE", f"timeout_ms is over {limits.MAX_TIMEOUT_MS:,} (30 days)")
     limits.check_size("payload", payload, limits.MAX_PAYLOAD_BYTES)
     jsontext.check(payload, "payload")
-    read_only = bool(context) and _is_read_only(context)
+    read_only = bool(context) and is_read_only(context)
     stored_key = f"{caller.subject}\n{key}".encode() if key else None
     now_ms = now_us // 1000
     deadline_ms = now_ms + (timeout_ms or limits.DEFAULT_TIMEOUT_MS)
@@ -162,15 +163,6 @@ def key_has_lapsed(known: Task, now_ms: int) -> bool:
     if not known.ended_at_us or (known.request.key or b"").startswith(b"\n"):
         return False
     return now_ms > known.ended_at_us // 1000 + KEY_LIFETIME_MS
-
-
-def _is_read_only(context_json: str) -> bool:
-    limits.check_size("context", context_json, limits.MAX_CONTEXT_BYTES)
-    jsontext.check(context_json, "context")
-    context = jsontext.loads(context_json, "context")
-    if not isinstance(context, dict):
-        raise ReachError("INVALID_ARGUMENT", "the context must be a JSON object")
-    return context.get("mode") == "read_only"
 
 
 def origin_below(parent: Task) -> Origin:

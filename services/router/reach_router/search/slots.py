@@ -84,8 +84,8 @@ class Sight:
         self._changed.update(names)
         for route in routes:
             if matches(route.source, self.caller.subject):
-                self._check_all |= "*" in route.target_skill
-                self._changed.add(route.target_skill)
+                self._check_all |= any("*" in target for target in route.targets)
+                self._changed.update(route.targets)
         self._check_all |= len(self._changed) > limit
 
     def check_some(self, catalogue: Catalogue, slots: Slots, limit: int) -> None:

@@ -29,6 +29,7 @@ from agentreach.wire.tasks import first_to_end
 from reach_model.identity import Caller
 from reach_server import logs
 from reach_server.auth import Authenticator
+from reach_server.tokens import invalid_token
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -76,10 +77,14 @@ class Endpoints:
         self, method: MethodDescriptor, serve: Callable[..., Any]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         succeeded = RPCS.labels(method.name, "OK")
+        may_wait = "wait_ms" in method.input_type.fields_by_name
 
         async def unary(request: object, context: Context) -> object:
             try:
-                response = await serve(request, await self._identify(context))
+                response = await serve(request, caller := await self._identify(context))
+                # A long poll is as open as a stream, and must not outlive its token either.
+                if may_wait and self._authenticator.is_revoked(caller):
+                    raise invalid_token("it was revoked")
             except Exception as error:
                 await _fail(method.name, context, error)
             succeeded.inc()

@@ -44,7 +44,8 @@ async def follow(
 
 
 async def follow_to_output(mesh: Mesh, task_id: str, as_json: bool) -> None:
-    at_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+    # Reading the payload from stdin closes it.
+    at_terminal = sys.stdin and not sys.stdin.closed and sys.stdin.isatty() and sys.stderr.isatty()
     display = EventDisplay(task_id, Prompter(mesh, task_id) if at_terminal else None)
     try:
         ending = await follow(mesh, task_id, _show_as_json if as_json else display.show)

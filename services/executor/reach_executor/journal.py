@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import NoReturn, Protocol
 
 from agentreach.v1 import audit_pb2
@@ -14,12 +14,16 @@ from reach_server.sql import Database
 
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
+FEW_ITEMS = 24
+GATHER_S = 0.002
 
 # The writes of one list are committed together. A callback runs once all before it is durable.
 _Item = list[Write] | audit_pb2.Record | Callable[[], object]
 
 
 class Owner(Protocol):
+    @property
+    def live(self) -> Sized: ...
     def still_wanted(self, writes: list[Write]) -> list[Write]: ...
     def committed(self, writes: list[Write], commit: Commit) -> None: ...
     def store_failed(self, error: ReachError, in_doubt: list[Write]) -> None: ...
@@ -33,6 +37,7 @@ class Journal:
         self._beat = 0
         self._beat_due = False
         self._closed = False
+        self._idle_since = 0.0
         self._failure: ReachError | None = None
         self._committing_since: float | None = None
         self.put = self._queue.put
@@ -74,14 +79,27 @@ class Journal:
                     callbacks.append(item)
                 elif isinstance(item, audit_pb2.Record):
                     records.append(item)
+            began = time.monotonic()
             if (writes or records or self._beat_due) and not self._closed:
                 await self._commit(owner, writes, records)
             for callback in callbacks:
                 callback()
             # Lets the replies leave before the next commit, which may block the loop.
-            await asyncio.sleep(0)
+            await asyncio.sleep(GATHER_S if self._is_trickling(owner, len(items), began) else 0)
+            self._idle_since = time.monotonic()
 
         await self._queue.run(commit_batch)
+
+    def _is_trickling(self, owner: Owner, items: int, began: float) -> bool:
+        """Whether many callers are being served by small commits, one straight after another.
+
+        Nothing can queue while SQLite blocks the loop, so their batches never grow by themselves.
+        """
+        return (
+            self._database.is_sqlite
+            and items < FEW_ITEMS < len(owner.live)
+            and began - self._idle_since < time.monotonic() - began
+        )
 
     async def _commit(
         self, owner: Owner, writes: list[Write], records: list[audit_pb2.Record]

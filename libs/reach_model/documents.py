@@ -238,7 +238,7 @@ def concerns(document: common_pb2.Document) -> list[str]:
     """The skill names and patterns that an owner must own to apply or see the document."""
     model = parse(document)
     if isinstance(model, Rule):
-        return [model.target_skill, model.stem]
+        return sorted({model.target_skill, model.stem})
     # A chain acts with its callers' rights and its owner sees the result, so its steps count.
     if isinstance(model, Chain):
         return [*filter(None, (model.name, model.offers, model.compensate)), *model.called_skills]

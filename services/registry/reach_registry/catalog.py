@@ -109,7 +109,7 @@ class Catalog:
         known.skill.version = skills.version_of(agent, skill)
         if min(ranked)[0]:  # Nobody has left.
             return known
-        seen = set()
+        seen: set[str] = set()
         for online, _, key in sorted(ranked, reverse=True):
             agent, skill, _ = self.offers[name][key]
             version = skills.version_of(agent, skill)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from agentreach.wire.errors import ReachError
 from reach_gateway.console import console_routes
 from reach_gateway.guard import HostGuard
+from reach_gateway.mcp import mcp_route
 from reach_gateway.mesh import Mesh
 from reach_gateway.messages import caller_token, json_response
 from reach_gateway.problems import answer_error
@@ -28,6 +29,7 @@ from reach_server.view import RegistryView
 def create_app(settings: GatewaySettings, view: RegistryView) -> ASGIApp:
     mesh = Mesh(view.peers)
     routes = [*_rest_routes(mesh, view.authenticator), *_public_routes(settings, mesh)]
+    routes.append(mcp_route(settings, mesh, view.authenticator))
     routes += console_routes()
     errors = dict.fromkeys((ReachError, HTTPException, Exception), answer_error)
     app = Starlette(routes=routes, exception_handlers=errors)

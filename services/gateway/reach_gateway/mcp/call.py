@@ -1,0 +1,236 @@
+"""One tools/call: follows its task to a result, and cancels it if the client gives up."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server.context import ServerRequestContext
+from mcp.shared.message import ServerMessageMetadata
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from agentreach.v1 import executor_pb2
+from agentreach.v1.executor_pb2 import Question, Task
+from agentreach.wire.errors import ReachError
+from reach_gateway.mcp import questions, tools
+from reach_gateway.mcp.catalogue import Catalogue
+from reach_gateway.mesh import LONG_POLL_MS, Mesh
+from reach_model.mcp_results import RESULT_IN_CHUNKS
+from reach_server import logs
+
+# A task that ends within it costs one RPC. Progress and a cancel may be held up this long.
+FIRST_WAIT_MS = 200
+APPROVAL_PATIENCE_S = 40.0  # with one more poll, within the minute that common clients wait
+
+Result = types.CallToolResult | types.InputRequiredResult
+
+
+@dataclass
+class Call:
+    mesh: Mesh
+    catalogue: Catalogue
+    ctx: ServerRequestContext[Any, Any]
+    token: Callable[[], str]
+    wants_chunks: bool
+    cancelling: set[asyncio.Task[None]]
+    _seen: int = 0
+    _fraction: float = -1.0
+    _answered: set[str] = field(default_factory=set)
+    _problem: str = ""
+
+    async def start(self, request: executor_pb2.SubmitRequest) -> Result:
+        request.wait_ms = FIRST_WAIT_MS
+        submitted = asyncio.create_task(self.mesh.submit(request, self.token()))
+        try:
+            # Shielded, because only its reply names the task to cancel.
+            task = await asyncio.shield(submitted)
+        except asyncio.CancelledError:
+            self._cancel_soon(submitted)
+            raise
+        return await self._to_the_end(task)
+
+    async def resume(
+        self, task_id: str, replies: Mapping[str, object], answer_json: str | None = None
+    ) -> Result:
+        task = await self._get(task_id)
+        self._seen = task.last_sequence
+        if answer_json is not None:
+            if not task.questions:
+                raise ReachError("NOT_WAITING", f"task {task_id} has no question open")
+            task = await self._answer(task, task.questions[0], answer_json)
+        for question in list(task.questions):
+            if question.question_id in replies:
+                task = await self._take_reply(task, question, replies[question.question_id])
+        return await self._to_the_end(task)
+
+    async def _to_the_end(self, task: Task) -> Result:
+        try:
+            return await self._follow(task)
+        except (asyncio.CancelledError, MCPError):
+            self._cancel_soon(task)
+            raise
+        except ReachError as error:
+            error.message += f". Task {task.task_id} was accepted, so do not repeat the call"
+            return tools.failure(error, task.task_id)
+
+    async def _follow(self, task: Task) -> Result:
+        wants_progress = "progress_token" in (self.ctx.meta or {})
+        patient_until = math.inf
+        while not task.ended_at_ms:
+            waiting = [each for each in task.questions if each.question_id not in self._answered]
+            if waiting:
+                outcome = await self._ask(task, waiting[0])
+                if not isinstance(outcome, Task):
+                    return outcome
+                task = outcome
+                continue
+            if not task.approvals:
+                patient_until = math.inf
+            else:
+                notice = _awaiting_approval(task)
+                patient_until = min(patient_until, time.monotonic() + APPROVAL_PATIENCE_S)
+                if not wants_progress or time.monotonic() > patient_until:
+                    return _left_waiting(task, "WAITING_APPROVAL", notice)
+                await self._progress(0, notice)
+            if await self._relay_events(task):
+                task = await self._get(task.task_id)
+        if self.wants_chunks or (wants_progress and task.HasField("progress")):
+            while self._seen < task.last_sequence:
+                await self._relay_events(task)
+        return await self._result(task)
+
+    async def _relay_events(self, task: Task) -> bool:
+        """One page. Returns whether the task's state has changed."""
+        request = executor_pb2.ReadEventsRequest(
+            task_id=task.task_id, after_sequence=self._seen, wait_ms=LONG_POLL_MS
+        )
+        page: executor_pb2.ReadEventsResponse = await self.mesh.call(request, self.token())
+        for event in page.events:
+            self._seen = event.sequence
+            if event.HasField("progress"):
+                await self._progress(event.progress.fraction, event.progress.message)
+            elif event.HasField("chunk") and self.wants_chunks:
+                said = types.LoggingMessageNotificationParams(
+                    level="info", logger=task.skill, data=event.chunk
+                )
+                notification = types.LoggingMessageNotification(params=said)
+                await self.ctx.session.send_notification(notification, self.ctx.request_id)
+        if page.finished:
+            self._seen = max(self._seen, task.last_sequence)
+        return page.finished or any(event.HasField("state") for event in page.events)
+
+    async def _progress(self, fraction: float, message: str) -> None:
+        # MCP wants it to rise each time, though a new attempt starts again.
+        self._fraction = max(fraction, math.nextafter(self._fraction, math.inf))
+        await self.ctx.session.report_progress(self._fraction, 1.0, message or None)
+
+    async def _ask(self, task: Task, question: Question) -> Task | Result:
+        session = self.ctx.session
+        request = questions.request_for(question, session.client_capabilities, self._problem)
+        if request is None:
+            return _left_waiting(task, "WAITING_INPUT", _awaiting_answer(task, question))
+        if self.ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
+            return types.InputRequiredResult(
+                input_requests={question.question_id: request}, request_state=task.task_id
+            )
+        is_form = isinstance(request, types.ElicitRequest)
+        kind: Any = types.ElicitResult if is_form else types.CreateMessageResult
+        related = ServerMessageMetadata(related_request_id=self.ctx.request_id)
+        reply = await session.send_request(request, kind, metadata=related)
+        return await self._take_reply(task, question, reply)
+
+    async def _take_reply(self, task: Task, question: Question, reply: object) -> Task:
+        self._problem = ""
+        try:
+            if (answer_json := questions.answer_in(reply, question)) is None:
+                return await self._cancel(task, "the caller declined to answer its question")
+            return await self._answer(task, question, answer_json)
+        except ReachError as error:
+            if error.reason == "INVALID_INPUT":
+                self._problem = error.message
+            elif error.reason == "NOT_WAITING":
+                self._answered.add(question.question_id)
+            else:
+                raise
+        return await self._get(task.task_id)
+
+    async def _answer(self, task: Task, question: Question, answer_json: str) -> Task:
+        request = executor_pb2.AnswerRequest(
+            task_id=task.task_id, question_id=question.question_id, answer_json=answer_json
+        )
+        await self.mesh.call(request, self.token())
+        self._answered.add(question.question_id)
+        return await self._get(task.task_id)
+
+    async def _result(self, task: Task) -> types.CallToolResult:
+        if task.state == executor_pb2.TASK_STATE_SUCCEEDED:
+            skill = await self.catalogue.declaration(task.skill, self.token())
+            if task.output_truncated or not tools.returns_mcp_results(skill):
+                return tools.success(task.output_json, task.task_id)
+            result = tools.passed_through(task.output_json)
+        elif task.error.details.get(RESULT_IN_CHUNKS) == task.task_id:
+            result = tools.passed_through(await self._chunks(task))
+        else:
+            return tools.failure(tools.error_of(task), task.task_id)
+        is_modern = self.ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+        if not (is_modern or isinstance(result.structured_content, dict)):
+            result.structured_content = None  # Earlier revisions allow only an object.
+        return result
+
+    async def _chunks(self, task: Task) -> str:
+        chunks: list[str] = []
+        async with aclosing(self.mesh.pages(task.task_id, 0, self.token())) as pages:
+            async for page in pages:
+                for event in page.events:
+                    if event.HasField("attempt"):
+                        chunks.clear()
+                    chunks.append(event.chunk)
+        return "".join(chunks)
+
+    async def _get(self, task_id: str) -> Task:
+        request = executor_pb2.GetTaskRequest(task_id=task_id)
+        task: Task = (await self.mesh.call(request, self.token())).task
+        return task
+
+    async def _cancel(self, task: Task, reason: str) -> Task:
+        request = executor_pb2.CancelTaskRequest(task_id=task.task_id, reason=reason)
+        cancelled: Task = (await self.mesh.call(request, self.token())).task
+        return cancelled
+
+    def _cancel_soon(self, task: Task | asyncio.Task[Task]) -> None:
+        """In a task of its own, since the request's is being cancelled."""
+
+        async def cancel() -> None:
+            try:
+                known = task if isinstance(task, Task) else await task
+                await self._cancel(known, "the MCP client gave up the call")
+            except ReachError as error:
+                logs.warning("mcp_cancel_failed", reason=error.reason, message=error.message)
+
+        self.cancelling.add(job := asyncio.create_task(cancel()))
+        job.add_done_callback(self.cancelling.discard)
+
+
+def _awaiting_approval(task: Task) -> str:
+    approval = task.approvals[0]
+    return f"{approval.skill!r} runs once a person approves it: `reach approve {approval.task_id}`"
+
+
+def _awaiting_answer(task: Task, question: Question) -> str:
+    schema = f" (the answer's schema: {question.schema_json})" if question.schema_json else ""
+    return (
+        f"{question.asked_by!r} asks: {question.text}{schema}\n"
+        f"Answer with `reach task reply {task.task_id} ANSWER`, or as {tools.CALL.name}'s `answer`"
+    )
+
+
+def _left_waiting(task: Task, reason: str, notice: str) -> types.CallToolResult:
+    advice = (
+        "The task goes on, so do not repeat the call. For its result, use "
+        f'{tools.CALL.name} with {{"task_id": "{task.task_id}"}} or `reach task watch {task.task_id}`'
+    )
+    return tools.failure(ReachError(reason, f"{notice}. {advice}"), task.task_id)

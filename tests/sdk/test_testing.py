@@ -3,7 +3,7 @@
 import pytest
 
 from agent_reach_sdk import ReachError
-from agent_reach_sdk.testing import AsyncRecordingContext, ChildCall, RecordingContext
+from agent_reach_sdk.testing import AsyncRecordingContext, ChildCall, ChildResult, RecordingContext
 from tests.support.client import refused
 
 
@@ -63,3 +63,26 @@ def test_a_handler_meets_the_real_checks():
     ctx.cancel()
     with refused("CANCELLED"):
         ctx.progress(1)
+
+
+def test_a_handler_reads_passes_and_attaches_files(tmp_path):
+    def publish(ctx):
+        source = ctx.download("../in.csv")
+        (made := tmp_path / "upper.csv").write_bytes(source.read_bytes().upper())
+        ctx.attach(made)
+        child = ctx.invoke_skill("zip", files=[made, ctx.files["../in.csv"]])
+        made.unlink()
+        ctx.attach(child.files["all.zip"], "out.zip")
+        return source.name, child.cancel().wait_result(), child.download("all.zip").read_bytes()
+
+    ctx = RecordingContext(
+        files={"../in.csv": b"a,b"}, skills={"zip": ChildResult(2, {"all.zip": b"PK"})}
+    )
+    assert publish(ctx) == ("_in.csv", 2, b"PK")
+    assert ctx.attached == {"upper.csv": b"A,B", "out.zip": b"PK"}
+    assert ctx.attachments["out.zip"].size == 2
+    assert ctx.calls == [ChildCall("zip", {}, {"upper.csv": b"A,B", "../in.csv": b"a,b"})]
+    with refused("NOT_FOUND", "in.csv"):
+        ctx.download("other")
+    with pytest.raises(FileNotFoundError):
+        ctx.attach(tmp_path / "missing")

@@ -1,29 +1,65 @@
-"""What a hosted handler is given. It holds no token: the host acts for it."""
+"""What a hosted handler is given. It holds no token: the host acts for it.
+
+The SDK is slow to import, so only the methods that need it do so.
+"""
 
 import asyncio
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
-from inspect import isasyncgen
+from contextlib import aclosing, closing
+from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agentreach.wire.errors import ReachError
-from reach_agents.host.frames import Frame
-
-if TYPE_CHECKING:
-    from agent_reach_sdk import Status
+from agentreach.wire.errors import CallError
+from reach_agents.host.frames import Frame, unpack
 
 Request = Callable[[Frame], "Future[Frame]"]
+Job = Coroutine[Any, Any, Any]
+
+_next_reader = itertools.count().__next__
 
 
-class CallError(ReachError):
-    """A nested call's error. That the call may be repeated does not mean that its handler may."""
+class _Line:
+    """Each call is written once, as a coroutine. For a `def` handler it blocks instead."""
+
+    def __init__(self, ask: Request, is_async: bool) -> None:
+        self.is_async = is_async
+        self._ask = ask
+
+    def run(self, job: Job) -> Any:
+        if self.is_async:
+            return job
+        try:
+            job.send(None)
+        except StopIteration as end:
+            return end.value
+        raise AssertionError("a blocking call was suspended")
+
+    async def request(self, on: "HostedTask | None", method: str, *args: Any, **named: Any) -> Any:
+        frame = {"on": on and on.task_id, "method": method, "args": args, "options": named}
+        waiting = self._ask(frame)
+        reply = await asyncio.wrap_future(waiting) if self.is_async else waiting.result()
+        if on and "state" in reply:
+            on._state = reply["state"]
+        if "error" in reply:
+            raise CallError(**reply["error"])
+        if "raised" in reply:
+            raise unpack(reply["raised"])
+        if "task" in reply:
+            task_id, state = reply["task"]
+            return on if on and on.task_id == task_id else HostedTask(self, task_id, state)
+        return unpack(reply["value"])
 
 
 class HostedContext(dict[str, Any]):
     """As a dict, the `context` of `execute`. Its attributes are those of a `TaskContext`."""
 
     cancelled = False  # A cancelled handler is killed.
+    _files: str
+    _attachments: str
 
     def __init__(self, facts: Frame, tell: Callable[[Frame], None], ask: Request, is_async: bool):
         # The mesh's facts come last, so that a caller cannot assert them.
@@ -32,8 +68,15 @@ class HostedContext(dict[str, Any]):
         vars(self).update(facts)
         self.history = tuple(SimpleNamespace(**turn) for turn in facts["history"])
         self._tell = tell
-        self._ask = ask
-        self._is_async = is_async
+        self._line = _Line(ask, is_async)
+
+    @cached_property
+    def files(self) -> Any:
+        return unpack(self._files)
+
+    @cached_property
+    def attachments(self) -> Any:
+        return unpack(self._attachments)
 
     def progress(self, fraction: float, message: str = "") -> None:
         self._tell({"report": "progress", "args": [fraction, str(message)]})
@@ -49,87 +92,137 @@ class HostedContext(dict[str, Any]):
 
     def invoke_skill(self, skill: str, payload: object = None, **options: Any) -> Any:
         """A nested call, awaitable in an `async def` handler, as are its task's methods."""
-        return self.remote("", "invoke_skill", skill, payload, **options)
+        return self._line.run(self._nested("invoke_skill", skill, payload, options))
 
     def call(self, skill: str, payload: object = None, **options: Any) -> Any:
         """A nested call that returns the result."""
-        return self.remote("", "call", skill, payload, **options)
+        return self._line.run(self._nested("call", skill, payload, options))
 
     def forward(self, skill: str, payload: object = None, **options: Any) -> Any:
-        return self.remote("", "forward", skill, payload, **options)
+        return self._line.run(self._nested("forward", skill, payload, options))
 
-    def ask(self, text: str, **options: Any) -> Any:
-        return self.remote("", "ask", text, **options)
+    def stream_skill(self, skill: str, payload: object = None, **options: Any) -> Any:
+        child = self.invoke_skill(skill, payload, **{**options, "sync_wait_ms": 0})
 
-    def _stream(self, chunks: Any) -> Any:
-        """What the SDK's `Handler` calls for a generator."""
-        emitted: list[str] = []
+        async def events() -> AsyncIterator[Any]:
+            async for event in (await child).events():
+                yield event
 
-        def emit(chunk: str) -> None:
-            self.emit(chunk)
-            emitted.append(chunk)
+        return events() if self._line.is_async else child.events()
 
-        async def drain() -> str:
-            async for chunk in chunks:
-                emit(chunk)
-            return "".join(emitted)
+    def ask(self, text: str, *, schema: Any = None, timeout_ms: int | None = None) -> Any:
+        from agent_reach_sdk._questions import typed_answer
 
-        if isasyncgen(chunks):
-            return drain()
-        try:
-            while True:
-                emit(next(chunks))
-        except StopIteration as end:
-            return "".join(emitted) if end.value is None else end.value
+        def put(wording: str, schema: Any) -> Job:
+            return self._line.request(None, "ask", wording, schema=schema, timeout_ms=timeout_ms)
 
-    def remote(self, on: "HostedTask | str", method: str, *args: Any, **options: Any) -> Any:
-        target = on if isinstance(on, str) else on.task_id
-        frame = {"on": target, "method": method, "args": args, "options": options}
+        return self._line.run(typed_answer(put, text, schema))
 
-        def outcome(reply: Frame) -> Any:
-            task = on if isinstance(on, HostedTask) else HostedTask(self)
-            if "task" in reply:
-                task.update(**reply["task"])
-            if "timeout" in reply:
-                raise TimeoutError(reply["timeout"])
-            if "error" in reply:
-                raise CallError(**reply["error"])
-            return reply.get("value", task)
+    def attach(self, source: Any, name: str | None = None) -> Any:
+        async def attach() -> Any:
+            file = await self._line.request(None, "attach", _source(source), name)
+            self.attachments[file.name] = file
+            return file
 
-        async def later() -> Any:
-            return outcome(await asyncio.wrap_future(self._ask(frame)))
+        return self._line.run(attach())
 
-        return later() if self._is_async else outcome(self._ask(frame).result())
+    def download(self, file: Any, to: Any = None) -> Any:
+        wanted = file if isinstance(file, str) else _source(file)
+        return self._line.run(self._line.request(None, "download", wanted, to and _absolute(to)))
+
+    def _nested(self, method: str, skill: str, payload: object, options: Frame) -> Job:
+        if options.get("files") is not None:
+            from agent_reach_sdk._files import with_names
+
+            options["files"] = {name: _source(each) for name, each in with_names(options["files"])}
+        return self._line.request(None, method, skill, payload, **options)
+
+    def _stream(self, chunks: Generator[str, None, Any] | AsyncGenerator[str, None]) -> Any:
+        """Runs a generator. The host keeps its text, which a forwarded child adds to."""
+
+        async def stream() -> Any:
+            await self._line.request(None, "keep_text")
+            if isinstance(chunks, AsyncGenerator):
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        self.emit(chunk)
+            else:
+                with closing(chunks):
+                    try:
+                        while True:
+                            self.emit(next(chunks))
+                    except StopIteration as end:
+                        if end.value is not None:
+                            return end.value
+            return await self._line.request(None, "text")
+
+        return self._line.run(stream())
 
 
 class HostedTask:
     """A nested call's task, with the properties of the SDK's `Task` as last heard."""
 
-    task_id: str
-    error: ReachError | None
+    def __init__(self, line: _Line, task_id: str, state: str) -> None:
+        self.task_id = task_id
+        self._line = line
+        self._state = state
 
-    def __init__(self, context: HostedContext) -> None:
-        self._context = context
-
-    def update(self, status: str, error: Frame | None, **properties: Any) -> None:
-        vars(self).update(properties)
-        self._status = status
-        self.error = CallError(**error) if error else None
-
-    @property
-    def status(self) -> "Status":
-        from agent_reach_sdk import Status  # Late: the SDK is slow to import.
-
-        return Status(self._status)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(unpack(self._state), name)
 
     def wait_result(self, timeout: float | None = None) -> Any:
-        return self._context.remote(self, "wait_result", timeout)
+        return self._call("wait_result", timeout)
 
     def whole_result(self, timeout: float | None = None) -> Any:
-        return self._context.remote(self, "whole_result", timeout)
+        return self._call("whole_result", timeout)
+
+    def events(self, after: int = 0) -> Iterator[Any] | AsyncIterator[Any]:
+        reader = _next_reader()
+
+        def next_event() -> Any:
+            return self._call("next_event", reader, after)
+
+        async def events() -> AsyncIterator[Any]:
+            while (event := await next_event()) is not None:
+                yield event
+
+        return events() if self._line.is_async else iter(next_event, None)
+
+    def download(self, name: str, to: Any = None) -> Any:
+        return self._call("download", name, to and _absolute(to))
+
+    def wait_question(self, timeout: float | None = None) -> Any:
+        return self._call("wait_question", timeout)
+
+    def reply(self, answer: object, question: Any = None) -> Any:
+        return self._call("reply", answer, question)
+
+    def rollback(self) -> Any:
+        return self._call("rollback")
+
+    def resume(self, *, timeout_ms: int | None = None, reason: str | None = None) -> Any:
+        return self._call("resume", timeout_ms=timeout_ms, reason=reason)
 
     def refresh(self) -> Any:
-        return self._context.remote(self, "refresh")
+        return self._call("refresh")
 
     def cancel(self, reason: str | None = None) -> Any:
-        return self._context.remote(self, "cancel", reason)
+        return self._call("cancel", reason)
+
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        return self._line.run(self._line.request(self, method, *args, **options))
+
+
+def _absolute(path: Any) -> str:
+    """The host opens it, and a handler may have changed its own folder."""
+    return os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118 - keeps a final slash
+
+
+def _source(source: Any) -> str | Frame:
+    from agent_reach_sdk._files import File, to_proto
+
+    if isinstance(source, File):
+        return {"file": to_proto(source, source.name).SerializeToString().hex()}
+    return _absolute(source)

@@ -1,5 +1,7 @@
 """Messages between the host and a worker: JSON objects, each on a line."""
 
+import pickle
+from base64 import b64decode, b64encode
 from typing import Any
 
 from agentreach.wire import jsontext
@@ -21,6 +23,15 @@ def encode(frame: Frame, what: str = "value") -> bytes:
 def decode(line: bytes) -> Frame:
     frame: Frame = jsontext.loads(line.decode(), "message")
     return frame
+
+
+def pack(value: object) -> str:
+    """For a value of the SDK's types. Only the host packs, and only a worker unpacks."""
+    return b64encode(pickle.dumps(value)).decode()
+
+
+def unpack(text: str) -> Any:
+    return pickle.loads(b64decode(text))
 
 
 def error_fields(error: ReachError) -> Frame:

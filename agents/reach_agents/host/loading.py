@@ -28,10 +28,13 @@ class Execute:
     def __init__(self, function: Callable[..., Any]) -> None:
         inspect.signature(function).bind(None, None)
         self._function = function
-        self.is_async = inspect.iscoroutinefunction(function)
+        streams_async = inspect.isasyncgenfunction(function)
+        self._streams = streams_async or inspect.isgeneratorfunction(function)
+        self.is_async = streams_async or inspect.iscoroutinefunction(function)
 
-    def call(self, context: object, payload_json: str) -> Any:
-        return self._function(jsontext.loads(payload_json or "{}", "payload"), context)
+    def call(self, context: Any, payload_json: str) -> Any:
+        result = self._function(jsontext.loads(payload_json or "{}", "payload"), context)
+        return context._stream(result) if self._streams else result
 
 
 Runnable: TypeAlias = "Handler | Execute"

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from reach_agents.host import frames
 from reach_agents.host.frames import Frame
@@ -63,7 +64,7 @@ class Process:
 
     def send(self, frame: Frame) -> None:
         if self.alive:
-            self._writer.write(frames.encode(frame))
+            self._writer.write(jsontext.dumps(frame).encode() + b"\n")
 
     async def receive(self) -> Frame:
         try:

@@ -86,7 +86,8 @@ class Entry:
         elif self.sharing:
             skill.allowed_callers.CopyFrom(common_pb2.CallerList(callers=self.sharing.callers))
         elif self.in_group:
-            skill.allowed_callers.SetInParent()  # Present and empty, so that no route opens it.
+            # Present and empty, so that neither a route nor the manifest opens it.
+            skill.allowed_callers.CopyFrom(common_pb2.CallerList())
         if self.sharing and self.sharing.max_iterations:
             skill.max_iterations = self.sharing.max_iterations
         elif self.in_group and not skill.max_iterations:

@@ -20,10 +20,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn
 
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 from agentreach.wire.limits import MAX_TEXT_CHARS
 from reach_agents.host import frames, loading
-from reach_agents.host.context import CallError, HostedContext
+from reach_agents.host.context import HostedContext
 from reach_agents.host.frames import Frame
 
 

@@ -4,14 +4,14 @@ import asyncio
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from agent_reach_sdk._commands import CallError, brief
+from agent_reach_sdk._commands import brief
 from agent_reach_sdk._link import log
 from agent_reach_sdk._streams import Stream
 from agentreach.v1.agent_pb2 import Dispatch, Report
 from agentreach.v1.common_pb2 import Error
 from agentreach.v1.executor_pb2 import AttachRequest
 from agentreach.wire import jsontext
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 from agentreach.wire.limits import MAX_PAYLOAD_BYTES, MAX_TIMEOUT_MS, MIB, check_size
 
 REPORT_OVERHEAD_BYTES = 256

@@ -9,7 +9,7 @@ from agent_reach_sdk import _tracing
 from agentreach.v1 import executor_pb2
 from agentreach.v1.executor_pb2 import Command, Reply
 from agentreach.wire import jsontext, limits
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 from agentreach.wire.ids import new_id
 
 DEFAULT_SYNC_WAIT_MS = 5_000
@@ -17,10 +17,6 @@ DEFAULT_SYNC_WAIT_MS = 5_000
 Context = Mapping[str, Any] | None
 
 _next_id = itertools.count(1).__next__
-
-
-class CallError(ReachError):
-    """The error of a call, whose `retryable` says nothing about a handler that made the call."""
 
 
 def submit(

@@ -1,17 +1,12 @@
 """What a handler is given to report on its task and to make nested calls."""
 
 import asyncio
-import hashlib
 import threading
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-
-import msgspec
 
 from agent_reach_sdk import _blocking, _commands, _files
 from agent_reach_sdk._attempt import (
@@ -25,74 +20,18 @@ from agent_reach_sdk._commands import DEFAULT_SYNC_WAIT_MS, Context
 from agent_reach_sdk._events import Event, Turn
 from agent_reach_sdk._files import File, Files, Source, StrPath
 from agent_reach_sdk._handles import AsyncTask, Task
+from agent_reach_sdk._nested import NestedLine
+from agent_reach_sdk._questions import typed_answer
 from agent_reach_sdk._slots import Slots
 from agent_reach_sdk._transcript import Transcript
 from agentreach.v1 import agent_pb2, executor_pb2, files_pb2
 from agentreach.v1.agent_pb2 import Report
-from agentreach.v1.executor_pb2 import Command, Reply
 from agentreach.v1.files_pb2_grpc import FileServiceStub
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_CHECKPOINT_BYTES, MAX_CHUNK_BYTES, check_size
 
 _counting = threading.Lock()  # A handler may share its context among threads.
-
-
-class _NestedLine:
-    """The calls of one attempt, which holds no slot while it waits for them."""
-
-    def __init__(self, attempt: Attempt, calls: Calls, slots: Slots) -> None:
-        self.link = calls.link
-        self._attempt = attempt
-        self._calls = calls
-        self._slots = slots
-        self._made: Counter[bytes] = Counter()
-
-    async def submit(self, command: Command, size: int) -> executor_pb2.Task:
-        self._attempt.check_live()
-        request = command.submit
-        if not request.idempotency_key:
-            asked = (request.question.text, request.question.schema_json)
-            payload = jsontext.loads(request.payload_json or "{}")
-            files = sorted((file.name, file.sha256) for file in request.files)
-            parts = (request.skill, request.session_id, asked, files, payload)
-            call = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).digest()
-            request.occurrence = self._made[call]
-            self._made[call] += 1
-        return _commands.task_of(await self.ask(command, size))
-
-    def folder(self) -> Path:
-        attempt = self._attempt
-        if attempt.ended:
-            return self._calls.folder()
-        if attempt.scratch is None:
-            attempt.scratch = TemporaryDirectory(prefix="reach-", ignore_cleanup_errors=True)
-        return Path(attempt.scratch.name)
-
-    async def ask(self, command: Command, size: int = 0) -> Reply:
-        attempt = self._attempt
-        if attempt.ended:  # A child's handle may outlive the handler that made it.
-            return await self._calls.ask(command, size)
-        attempt.check_live()
-        reply = self._calls.ask_at(
-            attempt.stream.way.executor if attempt.stream else "", command, size
-        )
-        reply.add_done_callback(lambda _: attempt.wake())
-        attempt.nested_waits += 1
-        self._slots.release(attempt)
-        try:
-            try:
-                while not (reply.done() or attempt.cancelled):
-                    await attempt.changed()
-            finally:
-                attempt.nested_waits -= 1
-                reply.cancel()
-            await self._slots.reclaim(attempt)
-        finally:
-            self._slots.seize(attempt)
-        if attempt.cancelled:
-            attempt.check_live()
-        return reply.result()
 
 
 class _Context:
@@ -225,8 +164,8 @@ class _Context:
         return Transcript(self._attempt, self._report)
 
     @cached_property
-    def _line(self) -> _NestedLine:
-        return _NestedLine(self._attempt, self._calls, self._slots)
+    def _line(self) -> NestedLine:
+        return NestedLine(self._attempt, self._calls, self._slots)
 
     async def _submit(
         self, *arguments: Any, session_id: str | None, files: Files
@@ -256,21 +195,13 @@ class _Context:
         return await _files.download(self._calls.link, file, self.files, to or self._line.folder())
 
     async def _ask(self, text: str, schema: Any, timeout_ms: int | None) -> Any:
-        parse = None
-        if not (schema is None or isinstance(schema, Mapping)):
-            from agent_reach_sdk._schemas import parser_of, schema_of
-
-            schema, parse = schema_of(schema), parser_of(schema)
-        schema_json = "" if schema is None else jsontext.dumps(schema, "schema")
-        token = self._attempt.dispatch.dispatch_token
-        wording = text
-        while True:
+        async def put(wording: str, schema: Any) -> Any:
+            schema_json = "" if schema is None else jsontext.dumps(schema, "schema")
+            token = self._attempt.dispatch.dispatch_token
             question = _commands.question(wording, schema_json, timeout_ms, token)
-            answer = await AsyncTask(self._line, await self._line.submit(*question)).wait_result()
-            try:
-                return parse(jsontext.dumps(answer)) if parse else answer
-            except ValueError as problem:  # A type can demand more than its schema says.
-                wording = f"{text} ({_commands.brief(problem)})"
+            return await AsyncTask(self._line, await self._line.submit(*question)).wait_result()
+
+        return await typed_answer(put, text, schema)
 
 
 class TaskContext(_Context):

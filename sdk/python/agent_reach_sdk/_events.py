@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from agent_reach_sdk._commands import CallError
 from agentreach.v1 import executor_pb2
 from agentreach.wire import jsontext
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 
 
 class Status(StrEnum):

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from agent_reach_sdk._commands import CallError
 from agent_reach_sdk._link import Link
 from agentreach.v1 import common_pb2
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 from agentreach.wire.limits import check_file_names
-from agentreach.wire.transfers import Transfers
 
 StrPath = str | PathLike[str]
 
@@ -47,19 +45,23 @@ async def reference(link: Link, source: Source, name: str | None = None) -> comm
     own_name = _name_of(source)
     check_file_names([name := own_name if name is None else name])
     if isinstance(source, File):
-        return _to_proto(source, name)
+        return to_proto(source, name)
     with as_call():
-        return await Transfers(link.dial, link.patience_s).upload(Path(source), name)
+        return await link.transfers.upload(Path(source), name)
 
 
 async def references(link: Link, files: Files) -> list[common_pb2.File]:
+    return [await reference(link, source, name) for name, source in with_names(files)]
+
+
+def with_names(files: Files) -> list[tuple[str, Source]]:
     if isinstance(files, Mapping):
         named = list(files.items())
     else:
         several = isinstance(files, Iterable) and not isinstance(files, str | bytes)
         named = [(_name_of(each), each) for each in (files if several else [files])]  # type: ignore[union-attr]
     check_file_names([name for name, _ in named])
-    return [await reference(link, source, name) for name, source in named]
+    return named
 
 
 async def download(link: Link, wanted: str | File, among: Mapping[str, File], to: StrPath) -> Path:
@@ -67,9 +69,8 @@ async def download(link: Link, wanted: str | File, among: Mapping[str, File], to
     if file is None:
         known = ", ".join(map(repr, among)) or "none"
         raise ReachError("NOT_FOUND", f"the task has no file {wanted!r:.300}; it has {known:.1000}")
-    transfers = Transfers(link.dial, link.patience_s)
     with as_call():
-        return await transfers.download(_to_proto(file, file.name), Path(to))
+        return await link.transfers.download(to_proto(file, file.name), Path(to))
 
 
 @contextmanager
@@ -81,7 +82,7 @@ def as_call() -> Iterator[None]:
         raise CallError.from_proto(error.to_proto()) from None
 
 
-def _to_proto(file: File, name: str) -> common_pb2.File:
+def to_proto(file: File, name: str) -> common_pb2.File:
     if "_place" not in vars(file):
         message = f"{file.name!r} only describes a file; take it from ctx.files or task.files"
         raise ReachError("INVALID_ARGUMENT", message)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from agent_reach_sdk import _blocking, _commands, _files
-from agent_reach_sdk._commands import CallError
 from agent_reach_sdk._events import (
     STATUSES,
     Event,
@@ -23,7 +22,7 @@ from agentreach.v1 import executor_pb2, router_pb2
 from agentreach.v1.executor_pb2 import TASK_STATE_SUCCEEDED, Command, Reply
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire import jsontext
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import CallError, ReachError
 from agentreach.wire.limits import MAX_PAYLOAD_BYTES, check_size
 
 LONG_POLL_MS = 25_000  # below the idle limit of common load balancers

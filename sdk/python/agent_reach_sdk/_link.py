@@ -19,6 +19,7 @@ from agentreach.wire.credentials import Target, is_loopback
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage, through_outages
 from agentreach.wire.status import reach_errors
+from agentreach.wire.transfers import Transfers
 
 Response = TypeVar("Response")
 Rpc = Callable[[grpc.aio.Channel], grpc.aio.UnaryUnaryMultiCallable[Any, Response]]
@@ -109,6 +110,10 @@ class Link:
                 return await rpc(channel)(request, metadata=metadata, timeout=RPC_TIMEOUT_S)
 
         return await self.patiently(once)
+
+    @property
+    def transfers(self) -> Transfers:
+        return Transfers(self.dial, self.patience_s)
 
     @asynccontextmanager
     async def dial(self) -> AsyncIterator[tuple[grpc.aio.Channel, Metadata]]:

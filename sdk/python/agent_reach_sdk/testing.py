@@ -1,35 +1,78 @@
 """Tests a handler without a mesh. For a real one, use the pytest fixture `reach_mesh`."""
 
+import atexit
+import hashlib
 import inspect
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from agent_reach_sdk import _blocking
 from agent_reach_sdk._attempt import Attempt
 from agent_reach_sdk._context import AsyncTaskContext, TaskContext, _Context
-from agentreach.v1 import agent_pb2, executor_pb2
+from agentreach.v1 import agent_pb2, common_pb2, executor_pb2, files_pb2
 from agentreach.v1.executor_pb2 import Command, Reply
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id
+from agentreach.wire.transfers import Transfers
 
-__all__ = ["AsyncRecordingContext", "ChildCall", "RecordingContext"]
+__all__ = ["AsyncRecordingContext", "ChildCall", "ChildResult", "RecordingContext"]
 
 
 @dataclass(frozen=True)
 class ChildCall:
     skill: str
     payload: Any
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ChildResult:
+    """The output of a fake skill that also attaches files."""
+
+    output: Any = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class _FakeStore(Transfers):
+    """Keeps files in memory."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, bytes] = {}
+
+    def put(self, name: str, data: bytes) -> common_pb2.File:
+        sha256 = hashlib.sha256(data).hexdigest()
+        self._by_id[file_id := new_id()] = data
+        return common_pb2.File(name=name, size=len(data), sha256=sha256, file_id=file_id)
+
+    def get(self, file: common_pb2.File) -> bytes:
+        if file.file_id not in self._by_id:
+            raise ReachError("NOT_FOUND", f"the file {file.name!r} belongs to another context")
+        return self._by_id[file.file_id]
+
+    async def _upload(self, source: BinaryIO, name: str) -> common_pb2.File:
+        return self.put(name, source.read())
+
+    async def _download(self, file: common_pb2.File, sink: BinaryIO) -> str:
+        sink.write(self.get(file))
+        return file.sha256
 
 
 class _FakeMesh:
     """Answers a handler's nested calls and questions, each as a task that has already ended."""
 
     def __init__(self, skills: Mapping[str, Any], answers: Iterable[Any]) -> None:
-        self.link = SimpleNamespace(loop=_blocking.background_loop())
+        self.store = _FakeStore()
+        self.link = SimpleNamespace(
+            loop=_blocking.background_loop(), transfers=self.store, call_executor=self._call
+        )
+        self.attached: dict[str, bytes] = {}
         self.calls: list[ChildCall] = []
         self.questions: list[str] = []
         self._skills = skills
@@ -43,7 +86,10 @@ class _FakeMesh:
             message = f"the handler called {request.skill!r}, which is not among the fake skills"
             raise ReachError("UNKNOWN_SKILL", message)
         try:
-            task.output_json = jsontext.dumps(await self._output(request, chunks), "output")
+            if isinstance(output := await self._output(request, chunks), ChildResult):
+                task.files.extend(self.store.put(*each) for each in output.files.items())
+                output = output.output
+            task.output_json = jsontext.dumps(output, "output")
             task.state = executor_pb2.TASK_STATE_SUCCEEDED
         except ReachError as error:
             task.error.CopyFrom(error.to_proto())
@@ -63,6 +109,23 @@ class _FakeMesh:
         events = self._events[command.read.task_id][command.read.after_sequence :]
         return Reply(events=executor_pb2.ReadEventsResponse(events=events, finished=True))
 
+    def folder(self) -> Path:
+        return Path(self._scratch.name)
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory[str]:
+        scratch = TemporaryDirectory(prefix="reach-")
+        atexit.register(scratch.cleanup)  # A test may read a download after its context is gone.
+        return scratch
+
+    async def _call(self, rpc: object, request: object) -> object:
+        if isinstance(request, executor_pb2.CancelTaskRequest):
+            return executor_pb2.CancelTaskResponse()  # A finished task stays as it is.
+        if not isinstance(request, files_pb2.AttachFileRequest):
+            raise ReachError("NOT_WAITING", "a fake skill's task has already ended")
+        self.attached[request.file.name] = self.store.get(request.file)
+        return files_pb2.AttachFileResponse(file=request.file)
+
     async def _output(self, request: executor_pb2.SubmitRequest, chunks: list[str]) -> Any:
         if request.HasField("question"):
             self.questions.append(request.question.text)
@@ -70,7 +133,8 @@ class _FakeMesh:
                 raise ReachError("NO_ANSWER", f"no answer was given for {request.question.text!r}")
             return self._answers.popleft()
         payload = jsontext.loads(request.payload_json)
-        self.calls.append(ChildCall(request.skill, payload))
+        files = {file.name: self.store.get(file) for file in request.files}
+        self.calls.append(ChildCall(request.skill, payload, files))
         output = self._skills[request.skill]
         if isinstance(output, ReachError):
             raise output
@@ -93,6 +157,7 @@ class _Recording(_Context):
         caller: str = "test-caller",
         context: Mapping[str, Any] | None = None,
         history: Iterable[tuple[Any, Any]] = (),
+        files: Mapping[str, bytes] | None = None,
         checkpoint: Any = None,
         attempt: int = 1,
     ) -> None:
@@ -113,11 +178,13 @@ class _Recording(_Context):
             turn.output_json = jsontext.dumps(output)
         # Only the way to the mesh is replaced, so a handler meets the real checks and limits.
         mesh = _FakeMesh(skills or {}, answers)
+        dispatch.files.extend(mesh.store.put(*each) for each in (files or {}).items())
         unused = cast(Any, None)
         super().__init__(Attempt((task_id, attempt), dispatch, unused), cast(Any, mesh), unused)
         self._line = cast(Any, mesh)
         self.calls = mesh.calls
         self.questions = mesh.questions
+        self.attached = mesh.attached
         self.progress_reports: list[tuple[float, str]] = []
         self.chunks: list[str] = []
         self.checkpoints: list[Any] = []
@@ -142,7 +209,7 @@ class _Recording(_Context):
 class RecordingContext(_Recording, TaskContext):
     """Pass it as `ctx` to a `def` handler, then read what the handler did.
 
-    It has `progress_reports`, `chunks`, `checkpoints`, `calls` and `questions`.
+    It has `progress_reports`, `chunks`, `checkpoints`, `calls`, `questions` and `attached`.
     """
 
 

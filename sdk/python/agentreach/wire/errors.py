@@ -95,3 +95,7 @@ class ReachError(Exception):
             retryable=error.retryable,
             retry_after_ms=error.retry_after_ms,
         )
+
+
+class CallError(ReachError):
+    """The error of a call, whose `retryable` says nothing about a handler that made the call."""

@@ -34,6 +34,18 @@ def test_a_handler_gets_its_own_callers_earlier_turns(offer, caller, new_agent):
         say(caller, "five", session_id="")
 
 
+def test_a_session_id_that_is_passed_on_keeps_callers_apart(offer, caller, new_agent):
+    inner = offer(lambda ctx, text: [turn.payload["text"] for turn in ctx.history])
+    outer = offer(lambda ctx, text: ctx.forward(inner, {"text": text}, session_id=ctx.session_id))
+
+    def say(who, text):
+        return who.invoke_skill(outer, {"text": text}, session_id="1").wait_result()
+
+    assert say(caller, "secret") == []
+    assert say(new_agent(), "hello") == []
+    assert say(caller, "again") == ["secret"]
+
+
 def test_an_answer_is_checked_and_arrives_as_the_type_asked_for(offer, caller):
     def plan(ctx):
         delivery = ctx.ask("When?", schema=Delivery)

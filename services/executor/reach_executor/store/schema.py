@@ -150,6 +150,10 @@ def restore_inputs(task: Task, stored: bytes) -> Task:
 
 
 def conversation_key(task: Task) -> bytes:
-    """Apart for each caller and skill, so that neither can read another's turns."""
-    names = (task.request.caller.subject, task.skill, task.request.session_id)
+    """Apart for each caller and skill, so that neither can read another's turns.
+
+    Also for each origin, since an agent may pass on the name that two of its callers chose.
+    """
+    caller, origin = task.request.caller.subject, task.origin_caller.subject
+    names = [caller, task.skill, task.request.session_id, *[origin] * (origin != caller)]
     return hashlib.sha256(encode(names)).digest()

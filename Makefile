@@ -19,7 +19,7 @@ demo: $(READY)
 	@$(BIN)/reach demo $(if $(filter-out 0,$(ETCD)),--etcd-program "$$($(BIN)/python -m tools.programs etcd)")
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 verify: $(READY)
 	$(BIN)/ruff format --check .

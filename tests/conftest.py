@@ -18,6 +18,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _numbers = itertools.count(1)
+# These build, download or wait the longest, so they start first and do not hold up the end.
+_LONGEST = ("polyglot", "deploy", "chaos", "mcp_bridge", "console", "robustness", "cli")
+
+
+def pytest_collection_modifyitems(items):
+    rank = {area: position for position, area in enumerate(_LONGEST)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,8 +49,8 @@ async def serve(config: Config) -> None:
 @asynccontextmanager
 async def connect(config: Config) -> AsyncIterator[Client]:
     async def streamed(payload: Payload) -> Any:
-        call: Any = channel.unary_stream("/Bench/Stream")(_encode(payload))
-        *chunks, answer = [message async for message in call]
+        stream: Any = channel.unary_stream("/Bench/Stream")
+        *chunks, answer = [message async for message in stream(_encode(payload))]
         return len(chunks) == config["chunks"] and json.loads(answer)
 
     async with open_channel(config["address"], None) as channel:

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
-from agentreach.wire.ids import CHAIN_AGENT
 from agentreach.wire.limits import KIB
+from agentreach.wire.names import CHAIN_AGENT
 from reach_model.chain_expressions import compile_expression
 from reach_model.fields import (
     FieldError,

@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     @property
     def types(self) -> frozenset[str]:
         """Empty if it could be anything."""
-        stated = [choice.get("type") for choice in self._choices()]
+        stated: list[Any] = [choice.get("type") for choice in self._choices()]
         if None in stated:
             return frozenset()
         return frozenset(t for each in stated for t in ([each] if isinstance(each, str) else each))

@@ -68,7 +68,8 @@ class Exporter:
 
     def samples(self, trace_id: str) -> bool:
         """For a trace that begins in the mesh."""
-        return self._sampler.should_sample(None, int(trace_id, 16), "").decision.is_sampled()
+        decision = self._sampler.should_sample(None, int(trace_id, 16), "").decision
+        return decision.name == "RECORD_AND_SAMPLE"
 
     def export(self, trace_id: str, spans: Iterable[Span]) -> None:
         # A tracer would make ids of its own, and agents have already been told these.

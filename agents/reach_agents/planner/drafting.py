@@ -49,11 +49,13 @@ class Offered:
     output_schema: Any = None
 
     def to_skill(self) -> common_pb2.Skill:
-        schemas = {"input_schema_json": self.input_schema, "output_schema_json": self.output_schema}
         return common_pb2.Skill(
             name=self.name,
-            scope=common_pb2.SCOPE_READ_ONLY if self.scope == "read_only" else None,
-            **{key: jsontext.dumps(value) for key, value in schemas.items() if value is not None},  # type: ignore[arg-type]
+            scope=common_pb2.SCOPE_READ_ONLY
+            if self.scope == "read_only"
+            else common_pb2.SCOPE_WRITE,
+            input_schema_json=jsontext.dumps(self.input_schema) if self.input_schema else "",
+            output_schema_json=jsontext.dumps(self.output_schema) if self.output_schema else "",
         )
 
 

@@ -258,8 +258,10 @@ async def check(plan: Plan, mesh: Mesh, directory: Path) -> AsyncIterator[Findin
                     yield Finding(step.__name__, "unchecked", "it needs a registration")
                 return
             await checks.choose_skill()
+            failed = False
             for step in later:
-                yield (finding := await _attempt(step, agent, restart=finding.result == "failed"))
+                yield (finding := await _attempt(step, agent, restart=failed))
+                failed = finding.result == "failed"
         finally:
             agent.kill()
 

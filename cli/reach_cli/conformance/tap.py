@@ -46,7 +46,7 @@ class Seen:
     stopped: set[str] = field(default_factory=set)
 
 
-class Tap(grpc.aio.ServerInterceptor):  # type: ignore[type-arg]
+class Tap(grpc.aio.ServerInterceptor):
     def __init__(self) -> None:
         self.address = ""
         self.seen = Seen()

@@ -10,8 +10,9 @@ import msgspec
 from agentreach.v1 import common_pb2, executor_pb2, router_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import CHAIN_AGENT, new_id
+from agentreach.wire.ids import new_id
 from agentreach.wire.limits import MAX_TEXT_CHARS
+from agentreach.wire.names import CHAIN_AGENT
 
 PLANNER = "planner.plan"
 OFFERED_SKILLS = 5

@@ -143,7 +143,7 @@ class _FakeMesh:
         if inspect.isawaitable(output):
             output = await output
         if inspect.isgenerator(output):
-            chunks.extend(output)
+            chunks.extend(cast(Iterable[str], output))
             return "".join(chunks)
         return output
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import through_outages
@@ -94,7 +94,7 @@ class Ownership:
             load = partial(queries.unfinished, ids=ids[first : first + LOAD_BATCH])
             tasks += await persist(database.read, load)
         chain_ids = [task.id for task in tasks if task.part and task.part.flow_json]
-        steps = await persist(
+        steps: Any = await persist(
             database.read, partial(chain_queries.ended_steps, chain_ids=chain_ids)
         )
         self._resume(tasks, steps)

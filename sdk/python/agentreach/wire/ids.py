@@ -3,9 +3,6 @@
 import os
 import time
 
-# The provider of every chain. No token can have this subject, since `*` is only for patterns.
-CHAIN_AGENT = "*chain*"
-
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000

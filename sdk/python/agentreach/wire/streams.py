@@ -23,7 +23,7 @@ async def accepted(call: "grpc.aio.StreamStreamCall[Request, Response]") -> None
 
     A write that meets a refusal makes grpc.aio replace the refusal's status with INTERNAL.
     """
-    if ACCEPTED[0] not in await call.initial_metadata():
+    if (await call.initial_metadata()).get(ACCEPTED[0]) is None:
         await call.read()
 
 

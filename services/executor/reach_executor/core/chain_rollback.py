@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import CHAIN_AGENT
 from agentreach.wire.limits import MAX_TEXT_CHARS, MAX_TIMEOUT_MS
+from agentreach.wire.names import CHAIN_AGENT
 from reach_executor.core import chain_steps, inputs
 from reach_executor.core.admission import span_of
 from reach_executor.core.chain_state import ROLLBACK_FLOW, Effect, Part

@@ -76,7 +76,7 @@ def fill_from_url(
     for name, text in pairs:
         field = _field(message, name, hidden, "")
         try:
-            value = msgspec.convert(text, scalar_type(field), strict=False)
+            value: object = msgspec.convert(text, scalar_type(field), strict=False)
             setattr(message, field.name, _enum(field, value))
         except (ValueError, AttributeError) as error:
             raise _invalid(f"the parameter {name!r}", error) from None

@@ -45,7 +45,7 @@ def planner(agent_id: str, model: Model) -> AsyncAgent:
 
 async def _draft(model: Model, request: str, skills: list[Offered], errors: dict[str, str]) -> Any:
     facts = drafting.ordering_facts(request, skills) | errors
-    order = await model.ask(drafting.ORDERING, facts, drafting.ordering_schema(skills))
+    order = await model.ask(drafting.ORDERING, facts, drafting.ordering_schema(request, skills))
     if not (steps := drafting.read_order(order, request, skills)):
         raise ReachError("NO_PLAN", "none of the skills that were found does what you asked")
 

@@ -111,14 +111,16 @@ def ordering_facts(request: str, skills: Sequence[Offered]) -> dict[str, Any]:
     return {"skills": [summary(skill) for skill in skills], "request": request}
 
 
-def ordering_schema(skills: Sequence[Offered]) -> dict[str, Any]:
+def ordering_schema(request: str, skills: Sequence[Offered]) -> dict[str, Any]:
+    """Everything has a bound, since a small model may otherwise never stop."""
+    most = min(MAX_STEPS, 2 * len(skills))
     step = {
         "skill": {"enum": [skill.name for skill in skills]},
         "reason": {"type": "string", "maxLength": MAX_REASON_CHARS},
-        "text": {"type": "string", "maxLength": 1_000},
-        "uses": {"type": "array", "items": {"enum": [*range(1, MAX_STEPS)]}, "maxItems": MAX_STEPS},
+        "text": {"type": "string", "maxLength": min(len(request), 1_000)},
+        "uses": {"type": "array", "items": {"enum": [*range(1, most)]}, "maxItems": most - 1},
     }
-    steps = {"type": "array", "items": _object(step, required=True), "maxItems": MAX_STEPS}
+    steps = {"type": "array", "items": _object(step, required=True), "maxItems": most}
     return _object({"steps": steps}, required=True)
 
 

@@ -136,6 +136,9 @@ def test_check_lists_what_loads_and_reports_the_rest(reach, tmp_path):
         **tool("tools/_draft", "pass"),
         **tool("toolsets/set/e", sharing=shared("*")),
         "toolsets/set/Callable.JSON": "{",
+        "toolsets/set/deeper/g/skill.yaml": "name: g",
+        "toolsets/set/deeper/g/handler.py": "def run(): pass",
+        **tool("toolsets/shallow"),
         "z/skill.yaml": "name: b",
         "z/handler.py": "def run(): pass",
         **tool("skills/tools/f"),
@@ -150,6 +153,8 @@ def test_check_lists_what_loads_and_reports_the_rest(reach, tmp_path):
         "tools/a_exits/handler.py",
         "tools/d_empty/handler.py",
         "toolsets/set/Callable.JSON",
+        "toolsets/set/deeper/g",
+        "toolsets/shallow",
         "z",
     ]
 

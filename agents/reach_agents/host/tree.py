@@ -17,6 +17,11 @@ MAX_DEPTH = 10  # also ends a loop of symbolic links
 MANIFESTS = ("skill.yaml", "skill.yml", "config.json")
 HANDLER = "handler.py"
 SHARING = "callable.json"
+_PLACES = {
+    "agents": "agents/AGENT/ or agents/AGENT/tools/TOOL/",
+    "tools": "tools/TOOL/",
+    "toolsets": "toolsets/CATEGORY/TOOL/",
+}
 
 # Each file that matters, and what changes when it is saved.
 Snapshot = dict[Path, tuple[int, ...]]
@@ -135,6 +140,11 @@ class Tree:
                 case ("toolsets", category, _):
                     sharing = self._sharing(folder.parent, folder)
                     yield Entry(folder, tools_id, f"{category}.", sharing=sharing)
+                case ("agents" | "tools" | "toolsets" as group, _, *_):
+                    # Served on its own, it would escape the callable.json above it.
+                    if HANDLER in names and not names.isdisjoint(MANIFESTS):
+                        where = f"a skill in {group}/ belongs in {_PLACES[group]}"
+                        self.problems.append(f"{folder}: not served, since {where}")
                 case parts if self._stands_alone(folder, parts, found):
                     found.append(folder)
                     yield Entry(folder, in_group=False, sharing=self._sharing(folder))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from chaos import skills
+from chaos.chain_checks import early_compensation, wrong_chain, wrong_rollback
 from chaos.history import FINAL_STATES, History, StoredTask
 from chaos.skills import SKILLS
 
@@ -72,7 +73,7 @@ def two_outcomes(history: History, tasks: Tasks) -> Iterator[str]:
 def wrong_result(history: History, tasks: Tasks) -> Iterator[str]:
     ran = {(run.task_id, run.attempt) for run in history.runs}
     for task in tasks.values():
-        if task.outcome.state != "succeeded":
+        if task.outcome.state != "succeeded" or task.skill not in SKILLS:
             continue
         if task.outcome.output != skills.output(task.operation, task.attempt):
             yield f"attempt {task.attempt} of task {task.id} did not return {task.outcome.output}"
@@ -122,8 +123,9 @@ def _stream_problem(task: StoredTask) -> str | None:
             if event.value != skills.chunk(attempt, chunks):
                 return f"has chunk {event.value} where {skills.chunk(attempt, chunks)} belongs"
             chunks += 1
-    if task.outcome.state == "succeeded" and chunks != SKILLS[task.skill].chunks:
-        return f"succeeded with {chunks} of {SKILLS[task.skill].chunks} chunks"
+    expected = SKILLS[task.skill].chunks if task.skill in SKILLS else 0
+    if task.outcome.state == "succeeded" and chunks != expected:
+        return f"succeeded with {chunks} of {expected} chunks"
     return None
 
 
@@ -159,7 +161,7 @@ def wrong_slots(history: History, tasks: Tasks) -> Iterator[str]:
         running = 0
         for _, change, task_id in sorted(changes):
             running += change
-            if change > 0 and running > SKILLS[skill].limit:
+            if change > 0 and running > SKILLS[skill].limit > 0:
                 yield f"task {task_id} made {running} of {skill} run at once"
 
 
@@ -194,6 +196,9 @@ CHECKS: tuple[Callable[[History, Tasks], Iterator[str]], ...] = (
     broken_stream,
     wrong_audit,
     wrong_slots,
+    wrong_chain,
+    wrong_rollback,
+    early_compensation,
     crashed,
 )
 

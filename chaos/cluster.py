@@ -12,11 +12,13 @@ import sqlalchemy as sa
 from agentreach.v1 import registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import CLIENT_OPTIONS, bearer
-from chaos.processes import AgentProcess, Supervisor, name_of, wait_for
+from agentreach.wire.jsontext import dumps
+from chaos.processes import PATIENCE_S, AgentProcess, Supervisor, name_of, wait_for
 from chaos.proxy import LOOPBACK, Proxy
 from chaos.roles import Part, Role
 from reach_cli.local.mesh import SERVICES, LocalMesh
 from reach_cli.local.process import ServiceProcess
+from reach_model.files import parse_documents
 from tools.daemons import ask_http
 from tools.servers import Etcd, Postgres
 
@@ -114,6 +116,11 @@ class Cluster:
             self.providers.append(agent)
             self.supervisor.keep(agent)
         return agent
+
+    def apply(self, document: dict[str, Any]) -> None:
+        request = registry_pb2.ApplyRequest(documents=parse_documents(dumps(document), "chaos"))
+        with channel_to(self.door.address) as channel:
+            RegistryServiceStub(channel).Apply(request, metadata=self.admin, timeout=PATIENCE_S)
 
     def registered(self) -> set[str]:
         """The ids of the listed agents; none while no registry answers."""

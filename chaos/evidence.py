@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
+import grpc
 import psycopg
 
-from agentreach.v1 import audit_pb2
+from agentreach.v1 import audit_pb2, executor_pb2
 from agentreach.v1.audit_pb2_grpc import AuditServiceStub
+from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire import jsontext
-from chaos.cluster import Cluster, channel_to
+from chaos.cluster import RPC_TIMEOUT_S, Cluster, channel_to
 from chaos.history import AuditRecord, Event, History, Outcome, StoredTask, read_notes
 from chaos.processes import crashes, wait_for
+from chaos.skills import CONFIRMATION
 from reach_executor.core import task as core
 from reach_executor.store.schema import decode_events, decode_task, restore_inputs
 
@@ -27,6 +30,7 @@ def count(database: str, rows: str) -> int:
 
 def collect(cluster: Cluster) -> History:
     def settled() -> bool:
+        _confirm_stops(cluster)
         unfinished = count(cluster.database, "tasks WHERE ended_at_ms = 0")
         return not unfinished and not count(cluster.database, "audit_outbox")
 
@@ -49,6 +53,18 @@ def collect(cluster: Cluster) -> History:
     return history
 
 
+def _confirm_stops(cluster: Cluster) -> None:
+    """Plays the person who is asked whether a write has stopped, as each has by now."""
+    with psycopg.connect(cluster.database) as connection:
+        query = "SELECT id FROM tasks WHERE skill = %s AND ended_at_ms = 0"
+        waiting = connection.execute(query, [CONFIRMATION]).fetchall()
+    with channel_to(cluster.mesh["executor"].address) as channel:
+        for (task_id,) in waiting:
+            request = executor_pb2.DecideRequest(task_id=task_id, approve=True)
+            with suppress(grpc.RpcError):  # It is tried again if it still waits.
+                ExecutorServiceStub(channel).Decide(request, RPC_TIMEOUT_S, cluster.admin)
+
+
 def _tasks(connection: psycopg.Connection) -> Iterator[StoredTask]:
     logs: dict[str, list[core.AnyEvent]] = defaultdict(list)
     inputs = {}
@@ -69,7 +85,8 @@ def _tasks(connection: psycopg.Connection) -> Iterator[StoredTask]:
             task.outcome_unknown,
         )
         attempt = task.attempt.number if task.attempt else 0
-        operation = jsontext.loads(task.payload_json)["operation"]
+        payload = jsontext.loads(task.payload_json)
+        operation = payload.get("operation") or payload["task_id"]
         yield StoredTask(task.id, operation, task.skill, attempt, outcome, [*map(_event, events)])
 
 

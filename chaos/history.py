@@ -40,7 +40,8 @@ class Operation(Struct, tag=True, gc=False):
     @property
     def served(self) -> bool:
         """It ended in a way that needs no fault to explain it."""
-        own_doing = {"cancel": "CANCELLED", "timeout": "TIMEOUT"}.get(self.kind)
+        endings = {"cancel": "CANCELLED", "timeout": "TIMEOUT", "failure": "DECLINED"}
+        own_doing = endings.get(self.kind.removeprefix("chain_"))
         return bool(self.outcomes) and self.outcomes[0].reason in ("", own_doing)
 
 
@@ -54,7 +55,7 @@ class Run(Struct, tag=True, frozen=True, gc=False):
 
 
 class Span(Struct, tag=True, frozen=True, gc=False):
-    """When a handler that has a concurrency limit was at work, on the machine's monotonic clock."""
+    """When a handler was at work, on the machine's monotonic clock."""
 
     task_id: str
     attempt: int

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from agent_reach_sdk import AsyncAgent, AsyncTaskContext, Capability
+from agent_reach_sdk import AsyncAgent, AsyncTaskContext, Capability, ReachError
 from chaos import skills
 from chaos.history import Notebook, Run, Span
 from chaos.proxy import LOOPBACK
@@ -21,9 +21,19 @@ DRAIN_S = 5.0
 async def _perform(
     notes: Notebook | None, run: Run, work_s: float, ctx: AsyncTaskContext | None = None
 ) -> dict[str, Any]:
-    skill, start = SKILLS[run.skill], time.monotonic()
+    start = time.monotonic()
     if notes:
         notes.write(run)
+    try:
+        await _work(run, work_s, ctx)
+    finally:
+        if notes and skills.is_timed(run.skill):
+            notes.write(Span(run.task_id, run.attempt, start, time.monotonic()))
+    return skills.output(run.operation, run.attempt)
+
+
+async def _work(run: Run, work_s: float, ctx: AsyncTaskContext | None) -> None:
+    skill = SKILLS[run.skill]
     if ctx and skill.calls:
         child = await ctx.invoke_skill(skill.calls, {"operation": run.operation, "work_s": work_s})
         await child.wait_result()
@@ -33,9 +43,8 @@ async def _perform(
             await asyncio.sleep(work_s / skill.chunks)
     elif work_s:
         await asyncio.sleep(work_s)
-    if notes and skill.limit:
-        notes.write(Span(run.task_id, run.attempt, start, time.monotonic()))
-    return skills.output(run.operation, run.attempt)
+    if skill.raises:
+        raise ReachError(skill.raises, "it always does")
 
 
 async def worker(role: Role, notes: Notebook | None) -> None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from chaos import evidence, faults, workload
+from chaos import evidence, faults, skills, workload
 from chaos.checker import Minimum
 from chaos.cluster import Cluster
 from chaos.history import Fault, History
@@ -36,6 +36,8 @@ def traffic(
     cluster.start_agent("laptop", "worker", outside=outsider)
     cluster.start_agent("mailer", "endpoint")
     cluster.wait_registered()
+    for name in skills.CHAINS:
+        cluster.apply(skills.chain_document(name))
     callers = [
         cluster.start_agent(
             f"caller-{number}",
@@ -116,6 +118,10 @@ def summary(history: History) -> Iterator[str]:
     watched = sum(len(operation.events or ()) for operation in history.operations)
     moved = sum(task.attempt > 1 for task in history.tasks)
     yield f"{watched:,} events watched; {moved:,} tasks took more than one attempt"
+    chains = (task for task in history.tasks if task.skill in skills.CHAINS)
+    yield line("chains", Counter(task.outcome.reason or task.outcome.state for task in chains))
+    undone = (task for task in history.tasks if task.skill == skills.ROLLBACK)
+    yield line("rollbacks", Counter(task.outcome.reason or task.outcome.state for task in undone))
     if times := sorted(operation.took_s for operation in history.operations):
         middle, high = times[len(times) // 2], times[len(times) * 99 // 100]
         yield f"operations took {middle:.2f} s (p50), {high:.1f} s (p99), {times[-1]:.1f} s (most)"

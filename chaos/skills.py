@@ -14,6 +14,7 @@ class Skill:
     chunks: int = 0
     calls: str = ""  # a skill that its handler calls
     at_endpoint: bool = False
+    raises: str = ""  # the reason that it always fails with
 
     @property
     def repeatable(self) -> bool:
@@ -34,7 +35,37 @@ SKILLS = {
     "delegate": Skill("write", idempotent=True, calls="charge"),
     "migrate": Skill("write", limit=1),
     "mail": Skill("write", limit=3, at_endpoint=True),
+    "hold": Skill("write"),
+    "seat": Skill("write"),
+    "room": Skill("write"),
+    "release": Skill("write", idempotent=True),
+    "unseat": Skill("write"),
+    "vacate": Skill("write", idempotent=True),
+    "decline": Skill("read_only", raises="DECLINED"),
 }
+
+UNDONE_BY = {"hold": "release", "seat": "unseat", "room": "vacate"}
+# Each step with those that it waits for. The last one may end while `room` is still writing.
+_BOOKING: dict[str, list[str]] = {"hold": [], "seat": ["hold"], "room": ["hold"]}
+CHAINS = {"trip": _BOOKING | {"look": ["seat"]}, "doomed_trip": _BOOKING | {"decline": ["seat"]}}
+# The mesh's own tasks. In a history their `operation` is the id of the task that they are about.
+ROLLBACK = "reach.rollback"
+CONFIRMATION = "reach.confirm_stopped"
+
+
+def chain_document(name: str) -> dict[str, Any]:
+    inputs = {field: f"input.{field}" for field in ("operation", "work_s")}
+    steps = [
+        {"skill": step, "after": needs, "inputs": inputs}
+        | ({"compensate": UNDONE_BY[step]} if step in UNDONE_BY else {})
+        for step, needs in CHAINS[name].items()
+    ]
+    return {"chain": {"name": name, "allowed_callers": ["*"], "steps": steps}}
+
+
+def is_timed(skill: str) -> bool:
+    """Whether a check needs to know when its handler was at work."""
+    return bool(SKILLS[skill].limit) or skill in UNDONE_BY or skill in UNDONE_BY.values()
 
 
 def output(operation: str, attempt: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
@@ -106,16 +107,16 @@ async def watch(call: Call) -> None:
     await call.await_end(task)
 
 
-async def cancel(call: Call) -> None:
+async def cancel(call: Call, steps: int = 1) -> None:
     if task := await call.submit(sync_wait_ms=0):
-        await asyncio.sleep(call.random.uniform(0, 2 * max(call.kind.work_s)))
+        await asyncio.sleep(call.random.uniform(0, 2 * steps * max(call.kind.work_s)))
         with suppress(sdk.ReachError):
             await task.cancel()
         await call.await_end(task)
 
 
-async def time_out(call: Call) -> None:
-    timeout_ms = call.random.randint(1, round(2000 * max(call.kind.work_s)))
+async def time_out(call: Call, steps: int = 1) -> None:
+    timeout_ms = call.random.randint(1, round(2000 * steps * max(call.kind.work_s)))
     if task := await call.submit(timeout_ms=timeout_ms):
         await call.await_end(task)
 
@@ -166,6 +167,10 @@ KINDS = {
     "raced_key": Kind(4, "charge", race),
     "endpoint": Kind(4, "mail", wait, (0.01, 0.03)),
     "exclusive": Kind(1, "migrate", wait, (0.01,)),
+    "chain": Kind(2, "trip", wait),
+    "chain_failure": Kind(2, "doomed_trip", wait),
+    "chain_cancel": Kind(1, "trip", partial(cancel, steps=3), (0.1,)),
+    "chain_timeout": Kind(1, "trip", partial(time_out, steps=3), (0.1,)),
 }
 
 

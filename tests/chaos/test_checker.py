@@ -102,7 +102,57 @@ def refuse_most(history):
     history.operations += [Operation(f"refused{n}", "write", "failed") for n in range(9)]
 
 
+DECLINED = Outcome("failed", reason="DECLINED")
+UNDONE = ("hold", "seat", "room", "decline", "vacate", "unseat", "release", skills.ROLLBACK)
+BOOKED = ("hold", "seat", "room", "look")
+
+
+def add_chain(history, parts, **outcomes):
+    """Its parts run one after another. It succeeds if it has a `look`."""
+    chain = "trip" if "look" in parts else "doomed_trip"
+    name, done = f"op{len(history.tasks)}", Outcome("succeeded", {})
+    result = Outcome("succeeded", skills.output(name, 1))
+    usual = {"decline": DECLINED, "doomed_trip": DECLINED, skills.ROLLBACK: done}
+    for turn, skill in enumerate([chain, *parts]):
+        task_id, outcome = f"{name}.{turn}", (usual | outcomes).get(skill, result)
+        events = [Event(1, "attempt", "1"), Event(2, "state", outcome.state)]
+        about = f"{name}.0" if skill == skills.ROLLBACK else name
+        history.tasks.append(StoredTask(task_id, about, skill, 1, outcome, events))
+        history.audit.append(AuditRecord("call", task_id, 1, outcome))
+        if skill in skills.SKILLS and outcome.reason != "NO_PROVIDER":
+            history.runs.append(Run(name, skill, task_id, 1))
+            history.spans.append(Span(task_id, 1, turn, turn + 1))
+
+
+def chain(parts, without=(), **outcomes):
+    return lambda h: add_chain(h, [part for part in parts if part not in without], **outcomes)
+
+
+NOT_RUN = Outcome("failed", reason="NO_PROVIDER")
+DOUBTED = replace(DECLINED, unknown=True)
+NOT_UNDONE = {skills.ROLLBACK: Outcome("failed", reason="ROLLBACK_FAILED")}
+
 PLANTED = {
+    "wrong_chain": {
+        "a step is left out": chain(BOOKED, without=["room"]),
+        "a step starts too soon": chain(UNDONE, without=["seat", "unseat"]),
+        "a chain makes up its output": chain(BOOKED, trip=Outcome("succeeded", {})),
+        "a chain hides a doubt": chain(UNDONE, room=UNKNOWN),
+    },
+    "wrong_rollback": {
+        "a compensation is left out": chain(UNDONE, without=["unseat"]),
+        "there is no rollback": chain(UNDONE[:4]),
+        "a doubted write is kept": chain(UNDONE, ["vacate"], room=UNKNOWN, doomed_trip=DOUBTED),
+        "a compensation never runs": chain(UNDONE, unseat=NOT_RUN, **NOT_UNDONE),
+        "a lost compensation is not repeated": chain(UNDONE, release=UNKNOWN, **NOT_UNDONE),
+        "a failed compensation is not reported": chain(UNDONE, unseat=UNKNOWN),
+        "a success is undone": chain([*BOOKED, "unseat", skills.ROLLBACK]),
+        "a step that never ran is undone": chain(UNDONE, room=NOT_RUN),
+    },
+    "early_compensation": {
+        "a write is undone while it runs": chain(["hold", "vacate", *UNDONE[1:4], *UNDONE[5:]]),
+        "the first step is undone first": chain([*UNDONE[:4], *reversed(UNDONE[4:])]),
+    },
     "lost": {
         "an acknowledged task is gone": forget_task,
         "a task ran without a commit": lambda h: h.runs.append(Run("x", "look", "gone", 1)),
@@ -113,6 +163,7 @@ PLANTED = {
     },
     "wrong_task_count": {
         "a key is stored twice": store_twice,
+        "a finished step is repeated": chain([*BOOKED, "look"]),
         "replicas give two ids": lambda h: h.operations[WRITE].task_ids.append("task1"),
         "a refused call runs": lambda h: setattr(h.operations[WRITE], "result", "failed"),
     },
@@ -182,6 +233,20 @@ def test_a_sound_history_passes(history):
 def test_a_planted_fault_is_caught_by_its_check_alone(history, check, plant):
     plant(history)
     assert list(judge(history, MINIMUM)) == [check]
+
+
+def test_chains_pass_that_succeed_are_undone_or_report_what_is_in_doubt(history):
+    add_chain(history, BOOKED)
+    add_chain(history, UNDONE)
+    add_chain(history, UNDONE, room=UNKNOWN, doomed_trip=DOUBTED, unseat=UNKNOWN, **NOT_UNDONE)
+    assert judge(history, MINIMUM) == {}
+
+
+@pytest.mark.parametrize("write", ["seat", "unseat"])
+def test_a_step_or_compensation_that_writes_again_is_caught(history, write):
+    add_chain(history, UNDONE)
+    history.runs += [replace(run, attempt=2) for run in history.runs if run.skill == write]
+    assert list(judge(history, MINIMUM)) == ["run_twice"]
 
 
 def test_every_check_has_a_planted_fault():

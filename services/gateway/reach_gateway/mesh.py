@@ -57,6 +57,10 @@ class Mesh:
         except ReachError as error:
             if not is_outage(error):
                 raise
+            if _could_settle_another_wait(request):
+                error.message += "; it may have taken effect, so get the task before you repeat it"
+                error.retryable = False
+                raise
         await asyncio.sleep(0.05)
         return await through_outages(OUTAGE_PATIENCE_S)(self._send, request, token, timeout_s)
 
@@ -105,6 +109,13 @@ class Mesh:
         with reach_errors(f"the {service}"):
             rpc = self.rpc(service, method)
             return await rpc(request, metadata=bearer(token), timeout=timeout_s)
+
+
+def _could_settle_another_wait(request: Message) -> bool:
+    """If only the reply was lost, the task may be at its next question or approval by now."""
+    if isinstance(request, executor_pb2.AnswerRequest):
+        return not request.question_id
+    return isinstance(request, executor_pb2.DecideRequest)
 
 
 @lru_cache(maxsize=512)

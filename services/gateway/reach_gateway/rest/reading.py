@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
@@ -13,6 +13,8 @@ from agentreach.wire.errors import ReachError
 
 Members = dict[str, msgspec.Raw]
 
+MAX_ITEMS = 50_000  # of one list or map; filling millions would hold up every other request
+
 _SCALARS: dict[int, type] = {
     FieldDescriptor.CPPTYPE_BOOL: bool,
     FieldDescriptor.CPPTYPE_DOUBLE: float,
@@ -20,8 +22,9 @@ _SCALARS: dict[int, type] = {
     FieldDescriptor.CPPTYPE_STRING: str,
     FieldDescriptor.CPPTYPE_ENUM: str,
 }
-_members = msgspec.json.Decoder(Members).decode
-_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_bounded = msgspec.Meta(max_length=MAX_ITEMS)
+_members = msgspec.json.Decoder(Annotated[Members, _bounded]).decode
+_items = msgspec.json.Decoder(Annotated[list[msgspec.Raw], _bounded]).decode
 _NULL = msgspec.Raw(b"null")
 
 
@@ -98,8 +101,9 @@ def _set(message: Message, field: FieldDescriptor, value: msgspec.Raw, path: str
         setattr(message, field.name, bytes(value).decode())
     elif is_map(field):
         # Labels such as {"sla_ms": 5000} are common, and mean their text.
-        for key, label in msgspec.json.decode(value, type=dict[str, Any]).items():
-            target[key] = label if isinstance(label, str) else msgspec.json.encode(label).decode()
+        for key, label in _members(value).items():
+            text = bytes(label).decode()
+            target[key] = msgspec.json.decode(label) if text.startswith('"') else text
     elif field.message_type and field.is_repeated:
         for index, item in enumerate(_items(value)):
             fill(target.add(), _members(item), path=f"{path}.{index}.")

@@ -4,6 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
+from tests.gateway.test_http import send
 from tests.support.stage import WRITE, name, state
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -150,6 +151,44 @@ def test_an_approval_is_decided_and_found_in_a_verified_audit(page, stage):
     expect(page.locator(".record")).to_have_count(3)
     page.locator(".record", has_text="approved").click()
     expect(page.locator(".more").filter(visible=True)).to_contain_text("looks right")
+
+
+def test_an_approver_sees_all_of_the_payload_and_its_files(page, stage):
+    stage.allow()
+    stage.attach(scope=WRITE, require_permission=True)
+    gateway, token = stage.mesh["gateway"].address, stage.caller.token
+    file = send(gateway, "POST", "/v1/files?name=payees.csv", b"eve", token).body
+    payload = {"amount": "\u202e0001", "filler": "a " * 60_000, "to": "the-last-word"}
+    call = {"skill": stage.skill, "payload": payload, "files": [file], "wait_ms": 0}
+    task_id = send(gateway, "POST", "/v1/tasks", call, token).body["task_id"]
+    page.get_by_role("link", name="Approvals").click()
+    request = page.locator(".card", has_text=stage.skill)
+    expect(request).to_contain_text("\\u202e0001")
+    request.get_by_role("button", name="more characters").click()
+    expect(request).to_contain_text("the-last-word")
+    with page.expect_download() as saved:
+        request.get_by_role("button", name="payees.csv (3 bytes)").click()
+    assert saved.value.path().read_bytes() == b"eve"
+    stage.caller.CancelTask(task_id=task_id)
+
+
+def test_a_run_whose_answer_was_lost_is_not_made_twice(page, stage):
+    link = stage.attach(scope=WRITE)
+    lost = []
+
+    def lose_the_answer(route):
+        lost.append(route.fetch().json()["task_id"])
+        route.abort()
+
+    page.goto(f"/#/skills/{stage.skill}")
+    page.route("**/v1/tasks", lose_the_answer, times=1)
+    click(page, "Run")
+    expect(main(page)).to_contain_text("cannot be reached")
+    link.finish(link.next())
+    click(page, "Run")
+    expect(page.locator(".facts", has_text="Started")).to_contain_text(lost[0])
+    click(page, "Run")
+    assert link.next().task_id != lost[0]
 
 
 def test_the_browser_itself_refuses_markup_and_inline_scripts(browser, mesh):

@@ -57,8 +57,26 @@ export function get(path, query = {}) {
   return read(send("GET", `${path}?${new URLSearchParams(stated)}`));
 }
 
-export const post = (path, body = {}) =>
-  read(send("POST", path, { body: typeof body === "string" ? body : JSON.stringify(body) }));
+export const post = (path, body = {}, headers = {}) =>
+  read(send("POST", path, { headers, body: typeof body === "string" ? body : JSON.stringify(body) }));
+
+// Returns a function that calls a skill. A call that got no answer keeps its key, so that neither
+// the browser's own resend nor a second click runs it twice.
+export function submitter() {
+  let unanswered, key;
+  return async (call) => {
+    const body = JSON.stringify(call);
+    if (body !== unanswered) key = crypto.getRandomValues(new Uint32Array(4)).join("-");
+    unanswered = body;
+    const task = await post("tasks", body, { "Idempotency-Key": key });
+    unanswered = undefined;
+    return task;
+  };
+}
+
+export async function download({ file_id, task_id, sha256 }) {
+  return (await send("GET", `files/${encodeURIComponent(file_id)}?${new URLSearchParams({ task_id, sha256 })}`)).blob();
+}
 
 export const remove = (path) => read(send("DELETE", path));
 

@@ -1,6 +1,6 @@
 // Builds elements. A string is always text, never markup.
 
-import { numeric, parseJson } from "./api.js";
+import { download, numeric, parseJson } from "./api.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 const SHOWN_JSON_CHARS = 100_000;
@@ -50,10 +50,28 @@ export const field = (label, input, hint) => h("label.field", h("span", label), 
 export const failure = (error) =>
   h("div.notice.bad", { role: "alert" }, h("strong", error.reason ?? error.name), " ", error.message);
 
+// Spells out the characters that would reorder the text around them, or hide in it.
+const visible = (text) =>
+  text.replace(/[\p{Bidi_Control}\u200b\u2060\ufeff\u{e0000}-\u{e007f}]/gu, (found) =>
+    found.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join(""));
+
 export function json(value) {
-  const text = JSON.stringify(value, null, 2) ?? "null";
+  const text = visible(JSON.stringify(value, null, 2) ?? "null");
   const rest = text.length - SHOWN_JSON_CHARS;
-  return h("pre", text.slice(0, SHOWN_JSON_CHARS), rest > 0 && muted(`\n… and ${rest} more characters`));
+  const more = rest > 0 && h("button", { type: "button", onclick: () => fill(shown, text) }, `Show ${rest} more characters`);
+  const shown = h("pre", text.slice(0, SHOWN_JSON_CHARS), more);
+  return shown;
+}
+
+export function fileList(files) {
+  const outcome = h("div");
+  const save = (file) => action(outcome, async () => {
+    const href = URL.createObjectURL(await download(file));
+    h("a", { href, download: file.name }).click();
+    URL.revokeObjectURL(href);
+  });
+  const item = (file) => h("button", { onclick: save(file) }, `${visible(file.name)} (${file.size} bytes)`);
+  return files.length > 0 && h("div", h("div.chips", files.map(item)), outcome);
 }
 
 export function readJson(text, what) {

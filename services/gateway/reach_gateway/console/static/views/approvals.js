@@ -1,5 +1,5 @@
 import { get, post } from "../api.js";
-import { action, card, code, empty, facts, h, json, link, live, moment, taskLink } from "../dom.js";
+import { action, card, code, empty, facts, fileList, h, json, link, live, moment, taskLink } from "../dom.js";
 
 function request(approval, refresh) {
   const outcome = h("div"), reason = h("input.grow", { placeholder: "Your reason, for the record", "aria-label": "Reason" });
@@ -15,6 +15,7 @@ function request(approval, refresh) {
       "Asked by": approval.policy ? ["policy ", code(approval.policy)] : "the skill itself",
       Expires: moment(approval.expires_at_ms),
       Task: taskLink(approval.task_id),
+      Files: fileList(approval.files),
     }),
     json(approval.payload),
     h("div.row", reason, h("button.danger", { onclick: decide("reject") }, "Reject"), h("button.primary", { onclick: decide("approve") }, "Approve")),

@@ -1,4 +1,4 @@
-import { get, post } from "../api.js";
+import { get, post, submitter } from "../api.js";
 import { action, badge, card, empty, facts, failure, fill, h, json, link, live, muted } from "../dom.js";
 import { schemaForm } from "./form.js";
 import { taskPanel } from "./task.js";
@@ -39,10 +39,10 @@ function catalogue(signal) {
 
 function detail(skill, signal) {
   const [controls, payload] = schemaForm(skill.input_schema, "payload");
-  const outcome = h("div");
+  const outcome = h("div"), submit = submitter();
   let shown;
   const run = action(outcome, async () => {
-    const task = await post("tasks", { skill: skill.name, payload: payload(), wait_ms: 0, reason: "tried in the console" });
+    const task = await submit({ skill: skill.name, payload: payload(), wait_ms: 0, reason: "tried in the console" });
     shown?.abort();
     shown = new AbortController();
     return taskPanel(task.task_id, AbortSignal.any([signal, shown.signal]));

@@ -1,7 +1,7 @@
 // One task, live: its progress, streamed text, questions, result and trace.
 
 import { follow, get, numeric, post } from "../api.js";
-import { action, badge, card, code, duration, facts, failure, fill, h, json, link, live, moment, muted, taskLink } from "../dom.js";
+import { action, badge, card, code, duration, facts, failure, fileList, fill, h, json, link, live, moment, muted, taskLink } from "../dom.js";
 import { schemaForm } from "./form.js";
 import { waterfall } from "./waterfall.js";
 
@@ -39,6 +39,8 @@ function summary(task) {
       "Asked for": task.requested_skill,
       Parent: taskLink(task.parent_task_id),
       Rollback: taskLink(task.rollback_task_id),
+      "Files given": fileList(task.input_files),
+      "Files made": fileList(task.files),
       Audit: link("audit", task.trace_id, "this trace"),
     }),
     task.approvals.length > 0 && h("div.notice.warn", "It waits for a person. ", h("a", { href: "#/approvals" }, "Open the approvals")),

@@ -1,11 +1,15 @@
 """Chains and rollbacks through the death of their executor."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from tests.chains.kit import Kit
 from tests.support.stage import state
+from tests.support.waiting import until
 
 SERVICES = ("registry", "router", "executor", "audit")
 
@@ -71,3 +75,76 @@ def test_no_step_and_no_compensation_is_repeated_or_lost(own):
     for _ in range(8):
         link.finish(link.next())
     assert {state(kit.ended(each)) for each in crowd} == {"succeeded"}
+
+
+@pytest.fixture(scope="module")
+def pair(new_mesh, postgres):
+    database = postgres.create_database()
+    with new_mesh(database=database, services=SERVICES[:3]) as mesh:
+        mesh.executors, mesh.url = [mesh["executor"], mesh.add_replica("executor")], database
+        yield mesh
+
+
+@pytest.fixture
+def shared(pair):
+    for executor in pair.executors:
+        if not executor.alive:
+            executor.start()
+        executor.wait_ready()
+    with Kit(pair) as kit:
+        undone = {"name": kit.named("@do"), "compensate": kit.named("@undo")}
+        kit.provider, kit.agent = kit.register(skills=[undone, {"name": kit.named("@undo")}]), None
+        yield kit
+
+
+def expect(link, payload):
+    dispatch = link.next()
+    assert json.loads(dispatch.payload_json) == payload
+    return dispatch
+
+
+def test_a_live_peer_continues_a_chain_and_its_rollback(shared):
+    kit, (first, second) = shared, shared.mesh.executors
+    at_first, at_second = (kit.link(kit.provider, each) for each in (first, second))
+    kit.chain({"skill": "@do", "for_each": "[1, 2, 3]", "inputs": {"n": "item"}, "max_parallel": 1})
+    task = kit.submit(skill=kit.named("@chain"), by=kit.client("traveller", first.address))
+    at_first.finish(at_first.next(), {"id": "a"})
+    running = at_first.next()
+    first.kill()
+    assert at_second.next("recalls").task_id == running.task_id
+    at_second.finish(running, {"id": "b"})
+    last = expect(at_second, {"n": 3})
+    at_second.report(last, error={"reason": "BROKEN"})
+    undo = expect(at_second, {"n": 2, "id": "b"})
+
+    first.start()
+    first.wait_ready()
+    at_first = kit.link(kit.provider, first)
+    second.kill()
+    assert at_first.next("recalls").task_id == undo.task_id
+    at_first.finish(undo)
+    at_first.finish(expect(at_first, {"n": 1, "id": "a"}))
+    reader = kit.client("traveller", first.address)
+    ended = reader.GetTask(task_id=task.task_id).task
+    rollback = reader.GetTask(task_id=ended.rollback_task_id, wait_ms=30_000).task
+    assert (ended.error.reason, state(rollback)) == ("BROKEN", "succeeded")
+    assert at_first.idle()
+
+
+def test_a_resend_that_times_out_in_a_slow_commit_undoes_nothing(shared):
+    kit, executor = shared, shared.mesh.executors[0]
+    link, caller = kit.link(kit.provider, executor), kit.client("resender", executor.address)
+    call = {"skill": kit.named("@do"), "idempotency_key": "once", "by": caller}
+    task = kit.submit(**call)
+    link.finish(link.next())
+    assert state(caller.GetTask(task_id=task.task_id, wait_ms=30_000).task) == "succeeded"
+    with ThreadPoolExecutor() as threads, psycopg.connect(kit.mesh.url) as store:
+        store.execute("LOCK TABLE tasks IN SHARE MODE")
+        again = threads.submit(kit.submit, timeout_ms=1, **call)
+        until(lambda: store.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
+        time.sleep(0.1)  # past its deadline
+        store.commit()
+        assert again.result().task_id == task.task_id
+        kit.submit(**call | {"idempotency_key": "behind it in the journal"})
+        skills = store.execute("SELECT skill FROM tasks WHERE caller = 'resender'").fetchall()
+    assert skills == [(kit.named("@do"),)] * 2

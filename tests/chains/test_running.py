@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 from agent_reach_sdk import Progress, ReachError
+from reach_executor.engine import MAX_WAITS_SHOWN
 from tests.chains.kit import approval_of, finished
 from tests.support.client import refused
 from tests.support.stage import name, state
@@ -224,6 +225,43 @@ def test_invalid_arguments_are_repaired_once_if_a_planner_is_online(kit, echo):
     assert "units" in asked[0]["error"]
     assert "too many" in kit.run({"n": "11"}).error.message
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize("slip", ["nested call", "checkpoint"])
+def test_a_write_that_slips_halfway_is_not_repaired_and_run_again(kit, slip):
+    @kit.offer()
+    def pay(ctx):
+        if slip == "checkpoint":
+            ctx.checkpoint(object())
+        ctx.invoke_skill(kit.named("@receipt"), {"n": "one"}).wait_result()
+
+    def receipt(n: int):
+        return n
+
+    other, repair = kit.connected(), {"allowed_callers": [kit.user.agent_id], **READ}
+    other.skill(kit.named("@receipt"))(receipt)
+    other.skill("planner.repair", **repair)(lambda **_: {"payload": {}})
+    other.register()
+    kit.chain("@pay")
+    assert kit.run().error.reason in ("INVALID_INPUT", "INVALID_ARGUMENT")
+    assert kit.called == ["pay"]
+
+
+def test_a_chain_shows_a_bounded_number_of_its_approvals_and_then_the_rest(kit):
+    @kit.offer(require_permission=True)
+    def pay(n: int):
+        return n
+
+    numbers = list(range(MAX_WAITS_SHOWN + 3))
+    kit.chain(
+        {"skill": "@pay", "for_each": "input.ns", "inputs": {"n": "item"}, "max_parallel": 99}
+    )
+    task = kit.start({"ns": numbers})
+    until(lambda: len(task.refresh().approvals) >= MAX_WAITS_SHOWN)
+    for _ in numbers:
+        assert len(task.refresh().approvals) <= MAX_WAITS_SHOWN
+        kit.admin.Decide(task_id=approval_of(task).task_id, approve=True)
+    assert task.wait_result(30) == numbers
 
 
 def test_an_inline_chain_is_checked_keyed_and_resumed_like_an_applied_one(kit, echo):

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from agentreach.v1 import agent_pb2
+from reach_executor.core.change import MAX_STARTED_ATTEMPTS
 from reach_executor.core.fleet import FAILURES_TO_EJECT
-from reach_executor.core.transitions import MAX_STARTED_ATTEMPTS
 from tests.support.stage import WRITE, name, state
 from tests.support.waiting import until
 

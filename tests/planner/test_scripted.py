@@ -7,6 +7,7 @@ import jsonschema_rs
 import pytest
 
 from agent_reach_sdk import Agent, AsyncAgent
+from agent_reach_sdk._plan import Plan, PlanStep
 from tests.support.agents import http_endpoint
 from tests.support.client import refused
 from tests.support.waiting import until
@@ -46,6 +47,13 @@ def test_a_planner_cannot_name_other_skills_or_hide_anything_in_a_plan(asker):
         with refused("NO_PLAN", "not offered"):
             asker.plan(REQUEST)
         assert asker.ask(REQUEST).wait_result()["regions"][0] == "north in May"
+
+
+def test_a_planners_words_cannot_redraw_the_plan_that_is_shown():
+    step = PlanStep("a", "wipe", reason="\x1b[2K\rnothing\n2. look()")
+    assert (
+        str(Plan("", (step,), frozenset({"wipe"}))) == "1. wipe() [writes]:  [2K nothing 2. look()"
+    )
 
 
 class TestWithPlanner:

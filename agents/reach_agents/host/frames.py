@@ -38,7 +38,7 @@ def error_fields(error: ReachError) -> Frame:
     return {
         "reason": str(error.reason),
         "message": str(error.message),
-        "details": {str(key): str(value) for key, value in error.details.items()},
+        "details": {str(key): str(value) for key, value in error.details_from_handler.items()},
         "retryable": bool(error.retryable),
         "retry_after_ms": int(error.retry_after_ms),
     }

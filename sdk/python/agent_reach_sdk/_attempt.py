@@ -146,7 +146,7 @@ class Attempt:
 
 
 def _declared(error: ReachError) -> Error:
-    details = list(error.details.items())[:MAX_ERROR_DETAILS]
+    details = list(error.details_from_handler.items())[:MAX_ERROR_DETAILS]
     # That a nested call may be repeated does not mean that the handler around it may.
     own = not isinstance(error, CallError)
     return Error(

@@ -47,7 +47,8 @@ class Plan:
             arguments = ", ".join([*constants, *map("=".join, step.inputs.items())])
             mark = " [writes]" if step.skill in self.writes else ""
             lines.append(f"{number}. {step.skill}({arguments}){mark}: {step.reason}")
-        return "\n".join(" ".join(line.splitlines()) for line in lines)
+        # A line break or a terminal's escape in the planner's words could hide a step.
+        return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
     def to_request(self) -> executor_pb2.SubmitRequest:
         return executor_pb2.SubmitRequest(

@@ -18,8 +18,8 @@ from reach_executor.core import chain_requests, chain_rollback, chain_steps, inp
 from reach_executor.core.chain import ChainRun
 from reach_executor.core.chain_state import ROLLBACK_FLOW, Effect, Ending
 from reach_executor.core.chain_steps import Kind, Run, Wanted
+from reach_executor.core.change import Change, conclude
 from reach_executor.core.task import RUNNING, STATE_NAMES, SUCCEEDED, Attempt, Failure, Task
-from reach_executor.core.transitions import Change, conclude
 from reach_executor.engine import Engine
 from reach_executor.gate import Gate
 from reach_executor.live import Live
@@ -164,7 +164,8 @@ class Chains:
         conclude(change, Ending(run.partial_json() if failed else "", effects), rollback_id)
 
     def _roll_back(self, change: Change, effects: tuple[Effect, ...]) -> str:
-        if not any(effect.undo_json for effect in effects):
+        # What was never stored was never sent, and may yet turn out to repeat another task's key.
+        if not (self._engine.find(change.task.id) and any(each.undo_json for each in effects)):
             return ""
         task = chain_rollback.rollback_task(change.task, effects, new_id(), change.now_us)
         self._engine.add(live := Live(task))

@@ -4,15 +4,17 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Protocol
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MIB
 from reach_executor.core import inputs, notices
+from reach_executor.core.change import Change
 from reach_executor.core.fleet import Fleet
 from reach_executor.core.task import PENDING, SUCCEEDED, Attempt, Task
-from reach_executor.core.transitions import NEVER, Change, is_placeable, step, wake_at
+from reach_executor.core.transitions import NEVER, is_placeable, step, wake_at
 from reach_executor.holdings import Quota, Slots
 from reach_executor.journal import Journal
 from reach_executor.live import Live
@@ -22,6 +24,8 @@ from reach_model.chain import CHAIN_ENDPOINT
 
 # Tasks that just ended stay in memory for the watcher or poller that is about to ask.
 ENDED_BYTES = 8 * MIB
+# Each change is an event that lists them, so without a bound their cost would be quadratic.
+MAX_WAITS_SHOWN = 32
 _TICK = inputs.Tick()
 
 
@@ -154,13 +158,17 @@ class Engine:
         if parent.task.ended_at_us:
             return
         if (slots := self.slots.update(parent)) is not None:
-            self._journal.put([Write(Change(parent.task, 0, 0), False, slots)])
+            write = Write(Change(parent.task, 0, 0), False, slots)
+            if self._group is None:
+                self._journal.put([write])
+            else:  # Alone it could store the parent ahead of its events.
+                self._group.append(write)
         if self.slots.freed:
             self.scheduler.pump_soon()
         if waits_changed:
             children = (parent.children or {}).values()
-            waits = tuple(wait for child in children for wait in child.task.waits)
-            self.apply(parent, inputs.WaitsBelow(waits))
+            waits = (wait for child in children for wait in child.task.waits)
+            self.apply(parent, inputs.WaitsBelow(tuple(islice(waits, MAX_WAITS_SHOWN))))
 
     def _notify(self, notice: Task) -> None:
         self.add(live := Live(notice))

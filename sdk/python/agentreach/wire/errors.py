@@ -51,6 +51,9 @@ CODES: Mapping[str, str] = {
     "INTERNAL": "INTERNAL",
 }
 
+# The key of a detail: a handler let this error through from a call that it made.
+FROM_NESTED_CALL = "from_nested_call"
+
 
 class ReachError(Exception):
     """Anything that went wrong in the mesh or a skill. Branch on `reason`, not on the text.
@@ -77,6 +80,11 @@ class ReachError(Exception):
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"
 
+    @property
+    def details_from_handler(self) -> dict[str, str]:
+        """The details to report for a handler that this error ended."""
+        return self.details
+
     def to_proto(self) -> common_pb2.Error:
         return common_pb2.Error(
             reason=self.reason,
@@ -99,3 +107,9 @@ class ReachError(Exception):
 
 class CallError(ReachError):
     """The error of a call, whose `retryable` says nothing about a handler that made the call."""
+
+    @property
+    def details_from_handler(self) -> dict[str, str]:
+        """So that nobody takes it for the handler's own refusal of its arguments."""
+        mark = {FROM_NESTED_CALL: "true"} if self.reason == "INVALID_INPUT" else {}
+        return mark | self.details

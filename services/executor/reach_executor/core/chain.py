@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
-from agentreach.wire.errors import ReachError
+from agentreach.wire.errors import FROM_NESTED_CALL, ReachError
 from agentreach.wire.limits import KIB, MAX_TEXT_CHARS, MIB
 from reach_executor.core import chain_steps
 from reach_executor.core.chain_state import Effect
@@ -307,9 +307,16 @@ def _unmapped(place: str, text: str, cause: str) -> ReachError:
 
 def _is_repairable(child: Task) -> bool:
     """Only what surely did nothing runs again, and no secret goes to a model."""
-    assert child.failure is not None
+    failure, attempt = child.failure, child.attempt
+    assert failure is not None
     assert child.part is not None
-    return child.failure.reason in ("INVALID_INPUT", "INVALID_ARGUMENT") and not (
+    # Halfway through a write, either reason can come from something that its handler called.
+    is_own_word = failure.reason == "INVALID_INPUT" and FROM_NESTED_CALL not in (
+        failure.details or ()
+    )
+    if attempt and not (attempt.repeatable or is_own_word):
+        return False
+    return failure.reason in ("INVALID_INPUT", "INVALID_ARGUMENT") and not (
         child.outcome_unknown or child.part.flow_json or child.secret_fields
     )
 

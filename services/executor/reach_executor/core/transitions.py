@@ -13,55 +13,42 @@ Invariants:
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from agentreach.v1 import audit_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.limits import MAX_EVENTS_PER_TASK, MIB
-from reach_executor.core import inputs, records, spans
-from reach_executor.core.chain_state import NO_PART, Ending, Part
+from reach_executor.core import inputs, records
+from reach_executor.core.chain_state import NO_PART, Part
+from reach_executor.core.change import (
+    Change,
+    abandon_attempt,
+    announce,
+    attempt_of,
+    end,
+    fail,
+    fail_over,
+    give_up_attempt,
+    set_waits,
+)
 from reach_executor.core.task import (
     CANCELLED,
     FAILED,
     PENDING,
     RUNNING,
     SUCCEEDED,
-    AnyEvent,
     Attempt,
     AttemptStarted,
     Chunk,
     Failure,
     Progressed,
     Retracted,
-    StateChanged,
     Stretch,
     Task,
-    Wait,
 )
 from reach_model.decision import Grant
 
-MAX_STARTED_ATTEMPTS = 5
-FIRST_BACKOFF_MS = 100  # doubles; a lost agent's first replacement does not wait
-MAX_BACKOFF_MS = 60_000
 MAX_STREAMED_CHARS = 256 * MIB
-MAX_PAST = 16  # beyond this, a trace forgets the earlier attempts that never started
 NEVER = 2**62
-
-
-class Change(Struct, gc=False):
-    """The task after an input, what to commit with it, and what to do once that is done."""
-
-    task: Task
-    now_us: int
-    now_ms: int
-    events: list[AnyEvent] = []
-    records: list[audit_pb2.Record] = []
-    dispatch: str | None = None  # send this payload to the new attempt
-    abort: Attempt | None = None  # tell its agent to stop
-    notify_scheduler: bool = False
-    # What an attempt that just ended says about its agent; None if nothing.
-    agent_healthy: bool | None = None
 
 
 def step(task: Task, happening: inputs.Input, now_us: int) -> Change | None:
@@ -77,18 +64,6 @@ def step(task: Task, happening: inputs.Input, now_us: int) -> Change | None:
     change = Change(replace(task), now_us, now_us // 1000)
     _HANDLERS[type(happening)](change, happening)
     return change if change.events or change.task != task else None
-
-
-def conclude(change: Change, ending: Ending, rollback_id: str) -> None:
-    """Completes a change that ends a task, before it is committed, with what its children did."""
-    task, last = change.task, change.events[-1]
-    assert isinstance(last, StateChanged)
-    task.ending, task.part = ending, replace(task.part or NO_PART, rollback_id=rollback_id)
-    unknown = task.outcome_unknown
-    change.events[-1] = replace(
-        last, ending=ending, rollback_id=rollback_id, outcome_unknown=unknown
-    )
-    change.records[-1] = records.call(task)
 
 
 def wake_at(task: Task) -> int:
@@ -112,96 +87,12 @@ def _attempt_expiry(attempt: Attempt) -> int:
     return min(attempt.deadline_ms or NEVER, silent or NEVER)
 
 
-def _attempt(change: Change) -> Attempt:
-    assert change.task.attempt is not None
-    return change.task.attempt
-
-
-def _announce(change: Change, detail: str = "") -> None:
-    task = change.task
-    task.sequence += 1
-    event = StateChanged(task.sequence, change.now_ms, task.state, detail, waits=task.waits)
-    change.events.append(event)
-
-
-def _end(change: Change, phase: int, failure: Failure | None) -> None:
-    task = change.task
-    task.phase, task.failure, task.ended_at_us = phase, failure, change.now_us
-    task.waits, task.checkpoint_json, task.awaited_payload_json = (), "", ""
-    task.sequence += 1
-    change.events.append(
-        StateChanged(
-            task.sequence, change.now_ms, phase, "", task.output_json, failure, task.outcome_unknown
-        )
-    )
-    for file in task.files:
-        caller, created_us = task.request.caller.subject, task.request.created_at_us
-        change.records.append(records.file(task, file, "passed", caller, created_us))
-    change.records.append(records.call(task))
-
-
-def _fail(change: Change, failure: Failure) -> None:
-    """Ends a task that was allowed to run and did not succeed."""
-    change.notify_scheduler = change.task.fallback_action == "notify_scheduler"
-    _end(change, FAILED, failure)
-
-
-def _abandon_attempt(change: Change) -> None:
-    if attempt := change.task.running_attempt:
-        change.abort = attempt
-        if not attempt.read_only:
-            change.task.may_have_written = True
-            change.task.unsettled += ((attempt.number, attempt.worker),)
-
-
-def _give_up_attempt(change: Change, outcome: str, failure: Failure | None) -> None:
-    task, attempt = change.task, _attempt(change)
-    unwanted = ("busy", "not_started") if len(task.past) >= MAX_PAST else ("busy",)
-    reason, agent_id = spans.reason_of(failure), attempt.worker[0]
-    ended = Stretch(task.attempt_began_us, change.now_us, outcome, reason, attempt.number, agent_id)
-    task.past = (*(old for old in task.past if old.outcome not in unwanted), ended)
-
-
-def _fail_over(change: Change, outcome: str, failure: Failure, *, at_once: bool) -> None:
-    """Follows the fallback action after an attempt that is safe to repeat."""
-    task, attempt = change.task, _attempt(change)
-    change.agent_healthy = False
-    if task.fallback_action != "try_next_agent" or len(task.tried) + 1 >= MAX_STARTED_ATTEMPTS:
-        _fail(change, failure)
-        return
-    if not at_once:
-        backoff = max(failure.retry_after_ms, FIRST_BACKOFF_MS << len(task.tried))
-        task.not_before_ms = change.now_ms + min(backoff, MAX_BACKOFF_MS)
-    task.phase, task.failure, task.offline_until_ms = PENDING, failure, 0
-    task.tried += (attempt.worker,)
-    _give_up_attempt(change, outcome, failure)
-    change.records.append(records.attempt_given_up(task, attempt, outcome, failure, change.now_us))
-    _announce(change, failure.message)
-
-
-def _set_waits(change: Change, waits: tuple[Wait, ...], detail: str = "") -> None:
-    task = change.task
-    if waits and not task.waits:
-        task.paused_at_ms = change.now_ms
-    elif task.waits and not waits:
-        paused_ms, task.paused_at_ms = change.now_ms - task.paused_at_ms, 0
-        task.deadline_ms += paused_ms
-        if attempt := task.running_attempt:
-            deadline_ms = attempt.deadline_ms and attempt.deadline_ms + paused_ms
-            paused_ms = attempt.paused_ms + min(paused_ms, change.now_ms - attempt.started_at_ms)
-            task.attempt = replace(
-                attempt, deadline_ms=deadline_ms, heard_at_ms=change.now_ms, paused_ms=paused_ms
-            )
-    task.waits = waits
-    _announce(change, detail)
-
-
 def _start(change: Change, start: inputs.Start) -> None:
     task, grant, provider, terms = change.task, start.grant, start.provider, start.grant.terms
     if not is_placeable(task):
         return
     if task.part and task.part.flow_json and not terms.chain_json:
-        _end(change, FAILED, Failure("NOT_RESUMABLE", f"{task.skill!r} is no longer a chain"))
+        end(change, FAILED, Failure("NOT_RESUMABLE", f"{task.skill!r} is no longer a chain"))
         return
     number = task.attempt.number + 1 if task.attempt else 1
     task.attempt = Attempt(
@@ -255,7 +146,7 @@ def _queued(change: Change, _: inputs.Queued) -> None:
         return
     change.task.offline_until_ms = 0
     if not change.task.sequence:
-        _announce(change, "waiting for a free agent")
+        announce(change, "waiting for a free agent")
 
 
 def _offline(change: Change, offline: inputs.Offline) -> None:
@@ -263,10 +154,10 @@ def _offline(change: Change, offline: inputs.Offline) -> None:
     if not is_placeable(task):
         return
     if task.failure and task.failure.reason == "TIMEOUT":
-        _fail(change, task.failure)  # There is no next agent to try.
+        fail(change, task.failure)  # There is no next agent to try.
     elif not task.offline_until_ms:
         task.offline_until_ms = NEVER if task.request.patient else change.now_ms + offline.grace_ms
-        _announce(change, "waiting for an agent to come online")
+        announce(change, "waiting for an agent to come online")
     elif change.now_ms >= task.offline_until_ms:
         _give_up_offline(change)
 
@@ -274,7 +165,7 @@ def _offline(change: Change, offline: inputs.Offline) -> None:
 def _give_up_offline(change: Change) -> None:
     task = change.task
     message = f"no agent that offers {task.skill!r} can be reached; is one running?"
-    _fail(change, task.failure or Failure("NO_PROVIDER", message, retryable=True))
+    fail(change, task.failure or Failure("NO_PROVIDER", message, retryable=True))
 
 
 def _needs_person(change: Change, need: inputs.NeedsPerson) -> None:
@@ -285,7 +176,7 @@ def _needs_person(change: Change, need: inputs.NeedsPerson) -> None:
     task.awaited_payload_json = "" if need.payload_json == task.payload_json else need.payload_json
     if not need.wait.question:
         change.records.append(records.approval(task, need.wait, "requested", change.now_us))
-    _set_waits(change, (need.wait, *task.waits))
+    set_waits(change, (need.wait, *task.waits))
 
 
 def _decided(change: Change, decided: inputs.Decided) -> None:
@@ -298,38 +189,38 @@ def _decided(change: Change, decided: inputs.Decided) -> None:
     detail = f"{outcome} by {approver}" + (f": {decided.reason}" if decided.reason else "")
     if decided.approve and wait.is_all:
         task.output_json = "{}"
-        _end(change, SUCCEEDED, None)
+        end(change, SUCCEEDED, None)
     elif decided.approve:
         task.approved += ((wait.policy, wait.payload_sha256),)
         task.past += (Stretch(task.paused_at_ms * 1000, change.now_us, outcome),)
         task.awaited_payload_json = ""
-        _set_waits(change, tuple(other for other in task.waits if other != wait), detail)
+        set_waits(change, tuple(other for other in task.waits if other != wait), detail)
     else:
-        _end(change, FAILED, Failure("APPROVAL_REJECTED", detail))
+        end(change, FAILED, Failure("APPROVAL_REJECTED", detail))
 
 
 def _answered(change: Change, answered: inputs.Answered) -> None:
     if (wait := change.task.own_wait) and wait.question:
         change.task.output_json, change.task.answered_by = answered.answer_json, answered.by
-        _end(change, SUCCEEDED, None)
+        end(change, SUCCEEDED, None)
         change.records[-1].detail = f"answered by {answered.by}"
 
 
 def _settled(change: Change, settled: inputs.Settled) -> None:
     change.task.output_json = settled.output_json
-    _end(change, SUCCEEDED, None)
+    end(change, SUCCEEDED, None)
     change.records[-1].detail = "its agent reported that it stopped"
 
 
 def _gave_up(change: Change, gave_up: inputs.GaveUp) -> None:
-    _fail(change, gave_up.failure)
+    fail(change, gave_up.failure)
 
 
 def _waits_below(change: Change, below: inputs.WaitsBelow) -> None:
     own = change.task.own_wait
     waits = (own, *below.waits) if own else below.waits
     if waits != change.task.waits:
-        _set_waits(change, waits)
+        set_waits(change, waits)
 
 
 def _called(change: Change, _: inputs.Called) -> None:
@@ -338,11 +229,11 @@ def _called(change: Change, _: inputs.Called) -> None:
 
 def _refused(change: Change, refused: inputs.Refused) -> None:
     if change.task.phase == PENDING:
-        _end(change, FAILED, refused.failure)
+        end(change, FAILED, refused.failure)
 
 
 def _not_started(change: Change, proof: inputs.NotStarted) -> None:
-    task, attempt = change.task, _attempt(change)
+    task, attempt = change.task, attempt_of(change)
     if attempt.reported:
         _lost(change, inputs.Lost(attempt.number, "it disowned an attempt that it had begun"))
         return
@@ -352,46 +243,46 @@ def _not_started(change: Change, proof: inputs.NotStarted) -> None:
         task.failure = task.failure if task.tried else failure
         record = records.attempt_given_up(task, attempt, "not_started", failure, change.now_us)
         change.records.append(record)
-        _give_up_attempt(change, "not_started", failure)
+        give_up_attempt(change, "not_started", failure)
     else:
-        _give_up_attempt(change, "busy", None)
-    _announce(change, f"agent {attempt.worker[0]!r} {proof.why}")
+        give_up_attempt(change, "busy", None)
+    announce(change, f"agent {attempt.worker[0]!r} {proof.why}")
 
 
 def _missing(change: Change, missing: inputs.Missing) -> None:
-    attempt = _attempt(change)
+    attempt = attempt_of(change)
     wait_ms = min(missing.grace_ms, attempt.lease_ms) if attempt.repeatable else attempt.lease_ms
     until_ms = min(attempt.lost_until_ms or NEVER, change.now_ms + wait_ms)
     change.task.attempt = replace(attempt, lost_until_ms=until_ms, heard_at_ms=change.now_ms)
 
 
 def _found(change: Change, _: inputs.Found) -> None:
-    change.task.attempt = replace(_attempt(change), lost_until_ms=0)
+    change.task.attempt = replace(attempt_of(change), lost_until_ms=0)
 
 
 def _lost(change: Change, lost: inputs.Lost) -> None:
-    task, attempt = change.task, _attempt(change)
-    _abandon_attempt(change)
+    task, attempt = change.task, attempt_of(change)
+    abandon_attempt(change)
     message = f"agent {attempt.worker[0]!r} was lost: {lost.why}"
     if attempt.repeatable:
         failure = Failure("AGENT_LOST", message, retryable=True)
-        _fail_over(change, "lost", failure, at_once=not task.tried)
+        fail_over(change, "lost", failure, at_once=not task.tried)
     else:
         change.agent_healthy = False
         advice = "The write may or may not have happened, so it was not repeated"
-        _fail(change, Failure("OUTCOME_UNKNOWN", f"{message}. {advice}"))
+        fail(change, Failure("OUTCOME_UNKNOWN", f"{message}. {advice}"))
 
 
 def _heard(change: Change, report: inputs.Reported) -> bool:
     """Notes a report that does not end the attempt. False if the task has had too many."""
-    task, attempt = change.task, _attempt(change)
+    task, attempt = change.task, attempt_of(change)
     reported = report.sequence or attempt.reported + 1
     task.attempt = replace(attempt, reported=reported, heard_at_ms=change.now_ms, lost_until_ms=0)
     if task.sequence + 1 < MAX_EVENTS_PER_TASK and task.streamed_chars <= MAX_STREAMED_CHARS:
         return True
     limits = f"{MAX_EVENTS_PER_TASK:,} events and {MAX_STREAMED_CHARS:,} characters of chunks"
-    _abandon_attempt(change)
-    _fail(change, Failure("TOO_LARGE", f"the task passed its limit of {limits}"))
+    abandon_attempt(change)
+    fail(change, Failure("TOO_LARGE", f"the task passed its limit of {limits}"))
     return False
 
 
@@ -427,35 +318,35 @@ def _file_attached(change: Change, attached: inputs.FileAttached) -> None:
     task, file = change.task, attached.file
     if file not in task.attachments:
         task.attachments = tuple({each.name: each for each in (*task.attachments, file)}.values())
-        agent_id = _attempt(change).worker[0]
+        agent_id = attempt_of(change).worker[0]
         change.records.append(records.file(task, file, "attached", agent_id, change.now_us))
 
 
 def _output(change: Change, output: inputs.Output) -> None:
     change.task.output_json = output.output_json
-    change.task.attempt = replace(_attempt(change), answered=True)
+    change.task.attempt = replace(attempt_of(change), answered=True)
     change.agent_healthy = True
-    _end(change, SUCCEEDED, None)
+    end(change, SUCCEEDED, None)
 
 
 def _raised(change: Change, raised: inputs.Raised) -> None:
-    change.task.attempt = replace(_attempt(change), answered=True)
+    change.task.attempt = replace(attempt_of(change), answered=True)
     if raised.failure.retryable:
-        _fail_over(change, "failed", raised.failure, at_once=False)
+        fail_over(change, "failed", raised.failure, at_once=False)
     else:
         change.agent_healthy = raised.failure.reason in ("INVALID_INPUT", "INVALID_ARGUMENT")
-        _fail(change, raised.failure)
+        fail(change, raised.failure)
 
 
 def _misbehaved(change: Change, misbehaved: inputs.Misbehaved) -> None:
     change.agent_healthy = False
-    _abandon_attempt(change)
-    _fail(change, misbehaved.failure)
+    abandon_attempt(change)
+    fail(change, misbehaved.failure)
 
 
 def _cancel(change: Change, cancel: inputs.Cancel) -> None:
-    _abandon_attempt(change)
-    _end(change, CANCELLED, Failure("CANCELLED", cancel.why))
+    abandon_attempt(change)
+    end(change, CANCELLED, Failure("CANCELLED", cancel.why))
 
 
 def _tick(change: Change, _: inputs.Tick) -> None:
@@ -463,15 +354,15 @@ def _tick(change: Change, _: inputs.Tick) -> None:
     attempt = task.running_attempt
     if wait := task.own_wait:
         if now_ms >= wait.expires_at_ms and wait.question:
-            _end(change, FAILED, Failure("NO_ANSWER", "nobody answered the question in time"))
+            end(change, FAILED, Failure("NO_ANSWER", "nobody answered the question in time"))
         elif now_ms >= wait.expires_at_ms:
             change.records.append(records.approval(task, wait, "expired", change.now_us))
-            _end(change, FAILED, Failure("APPROVAL_EXPIRED", "nobody decided in time"))
+            end(change, FAILED, Failure("APPROVAL_EXPIRED", "nobody decided in time"))
     elif attempt and 0 < attempt.lost_until_ms <= now_ms:
         _lost(change, inputs.Lost(attempt.number, "it went away and did not come back"))
     elif not task.waits and now_ms >= task.deadline_ms:
-        _abandon_attempt(change)
-        _fail(change, Failure("TIMEOUT", "the task did not finish within its timeout_ms"))
+        abandon_attempt(change)
+        fail(change, Failure("TIMEOUT", "the task did not finish within its timeout_ms"))
     elif attempt:
         if not task.waits and now_ms >= _attempt_expiry(attempt):
             _attempt_timed_out(change, attempt)
@@ -486,12 +377,12 @@ def _attempt_timed_out(change: Change, attempt: Attempt) -> None:
     overdue = 0 < attempt.deadline_ms <= change.now_ms
     what = "did not finish in time" if overdue else f"was silent for {attempt.read_timeout_ms} ms"
     failure = Failure("TIMEOUT", f"agent {attempt.worker[0]!r} {what}")
-    _abandon_attempt(change)
+    abandon_attempt(change)
     if attempt.repeatable:
-        _fail_over(change, "timed_out", failure, at_once=True)
+        fail_over(change, "timed_out", failure, at_once=True)
     else:
         change.agent_healthy = False
-        _fail(change, failure)
+        fail(change, failure)
 
 
 _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {

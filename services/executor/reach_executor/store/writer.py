@@ -9,9 +9,9 @@ from agentreach.v1 import audit_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id
 from agentreach.wire.limits import MIB
+from reach_executor.core.change import Change
 from reach_executor.core.placement import Slot
 from reach_executor.core.task import AnyEvent, Task
-from reach_executor.core.transitions import Change
 from reach_executor.store import queries
 from reach_executor.store.schema import (
     conversation_key,

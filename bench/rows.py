@@ -41,6 +41,9 @@ ROWS = {
     # Three calls in a row, each given the output of the last, count as one task.
     "mesh-chain": Row("mesh", {"steps": 3}),
     "restate-chain": Row("restate_server", {"steps": 3}),
+    "mesh-http": Row("mesh_gateway", {"through": "http"}),
+    "mesh-mcp": Row("mesh_gateway", {"through": "mcp"}),
+    "mcp": Row("bare_mcp"),
     # Calls go to every skill in turn, or to just one of them.
     "mesh-10k": Row("mesh", _LARGE),
     "mesh-10k-one": Row("mesh", _LARGE | {"called": 1}, by_default=False),
@@ -61,6 +64,8 @@ TARGETS = (
     Target("mesh", "tasks_per_s", 256, DURABLE_PEERS, 3.0),
     Target("mesh", "p50_ms", 1, DURABLE_PEERS, 0.9),
     Target("mesh-chain", "tasks_per_s", 256, ("restate-chain",), 2.0),
+    Target("mesh-http", "tasks_per_s", 256, ("restate",), 1.0),
+    Target("mesh-mcp", "tasks_per_s", 256, ("mcp",), 0.5),
     Target("mesh-10k", "tasks_per_s", 256, ("mesh",), 0.8),
     Target("mesh-10k-one", "tasks_per_s", 256, ("mesh",), 0.8),
     Target("mesh-postgres", "tasks_per_s", 256, DURABLE_PEERS, 1.5),

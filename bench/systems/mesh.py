@@ -65,7 +65,7 @@ def deploy(site: Site) -> None:
             site.directory,
             etcd=etcd.address,
             database=database,
-            services=SERVICES,
+            services=(*SERVICES, "gateway") if "through" in site.config else SERVICES,
             settings=WITHOUT_MODEL,
         )
     )
@@ -73,6 +73,7 @@ def deploy(site: Site) -> None:
     site.config |= {
         "address": mesh.address,
         "executor": mesh["executor"].address,
+        "gateway": mesh.http_url,
         "audit_metrics": mesh["audit"].metrics_address,
         "worker_token": mesh.token("worker", provides=["*"]),
         "caller_token": mesh.token("caller"),

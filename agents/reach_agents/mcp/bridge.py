@@ -130,9 +130,6 @@ class Bridge:
                 if not self._served:
                     raise cause from None
                 self._report([f"{cause.message}; trying again"])
-            if self._member is not None:
-                with suppress(ReachError):
-                    await self._member.set_ready(False)
             if time.monotonic() - started > LONGEST_PAUSE_S:
                 pause_s = FIRST_PAUSE_S
             await asyncio.sleep(pause_s)
@@ -162,6 +159,8 @@ class Bridge:
                 await first_to_end(self._follow(member, upstream), upstream.listen())
             finally:
                 member.upstream = None
+                with suppress(ReachError):
+                    await member.set_ready(False)
 
     async def _follow(self, member: _Member, upstream: Upstream) -> NoReturn:
         settled = False
@@ -177,7 +176,7 @@ class Bridge:
                     if not self._served:
                         raise
                     settled, refused = False, [f"the mesh is not up to date: {error}"]
-            self._report(upstream.malformed + refused)
+            self._report(upstream.problems + refused)
             if settled and member.offered != before:
                 self._served = True
                 self._on_serving(member.agent_id, len(member.offered))

@@ -21,13 +21,14 @@ async def call_tool(
     upstream: Upstream | None, tool: str, ctx: AsyncTaskContext, arguments: dict[str, Any]
 ) -> dict[str, Any]:
     if upstream is None:
-        await _hand_back(ctx)
+        raise _not_sent()
 
     async def progressed(progress: float, total: float | None, message: str | None) -> None:
         # Without a total there is no fraction to give.
         ctx.progress(progress / total if total else 0, message or "")
 
     meta: Any = {"traceparent": ctx.traceparent}
+    upstream.calls += 1
     try:
         result = await upstream.client.call_tool(
             tool, arguments, progress_callback=progressed, meta=meta
@@ -35,13 +36,15 @@ async def call_tool(
     except (ConnectionClosedError, SessionNotFoundError) as error:
         upstream.look.set()
         unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
-        # The SDK also gives such a cause when it fails to resume a stream that broke.
-        if not (isinstance(error, SessionNotFoundError) or (unsent and "SSE" not in error.message)):
-            ctx.progress(0, "the MCP server was lost")
-        await _hand_back(ctx)
+        if isinstance(error, SessionNotFoundError) or (unsent and _failed_to_post(error)):
+            raise _not_sent() from None
+        await _disown(ctx)
     except MCPError as error:
+        upstream.look.set()  # The tool may be gone, or a restart may have ended our session.
         reason = "INVALID_INPUT" if error.code == types.INVALID_PARAMS else "SKILL_ERROR"
         raise ReachError(reason, error.message, details={"code": str(error.code)}) from None
+    finally:
+        upstream.calls -= 1
     output = result.model_dump(
         mode="json", by_alias=True, exclude_none=True, exclude={"result_type", "meta"}
     )
@@ -59,16 +62,22 @@ async def call_tool(
     raise ReachError("SKILL_ERROR", said or "the tool failed", details=details)
 
 
-async def _hand_back(ctx: AsyncTaskContext) -> NoReturn:
-    """Refuses the attempt. One that has reported anything then counts as lost, not as unstarted.
+def _failed_to_post(error: MCPError) -> bool:
+    """The SDK gives the same cause when it cannot resume the stream of a call that has begun."""
+    return error.message.startswith("HTTP request failed")
 
-    So the executor decides whether it may be repeated, by the operator's terms too. A retryable
-    error would leave that to the server's own annotations.
+
+def _not_sent() -> ReachError:
+    return ReachError("NO_PROVIDER", "the MCP server is away, and got no call", retryable=True)
+
+
+async def _disown(ctx: AsyncTaskContext) -> NoReturn:
+    """To the executor, an attempt that reports and is then refused is lost.
+
+    So it decides whether the call may be repeated, by the operator's terms too. A retryable error
+    would leave that to the server's own annotations.
     """
-    attempt = ctx._attempt
-    begun = attempt.sequence > 0
-    attempt.report(Report(refusal=REFUSAL_UNAVAILABLE), 0)
-    if not begun:
-        attempt.cancel()  # The mesh sends no cancel for an attempt that never started.
-    await asyncio.Future()
-    raise AssertionError("only a cancel ends the wait")
+    ctx.progress(0, "the MCP server was lost")
+    ctx._attempt.report(Report(refusal=REFUSAL_UNAVAILABLE), 0)
+    while True:  # until the executor cancels the attempt
+        await asyncio.Future()

@@ -11,6 +11,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import methods
 from pydantic import ValidationError
 
@@ -68,7 +69,9 @@ class Upstream:
 
     def __init__(self, transport: Transport) -> None:
         self.look = asyncio.Event()
-        self.malformed: list[str] = []
+        self.calls = 0  # under way
+        self.problems: list[str] = []
+        self._tools: list[types.Tool] | None = None
         self.client = Client(
             self._noticing_the_end(transport),
             message_handler=self._heard,
@@ -78,8 +81,19 @@ class Upstream:
         )
 
     async def tools(self) -> list[types.Tool]:
+        """A failure ends the connection, unless the server answered and is running calls."""
         self.look.clear()
-        self.malformed = []
+        self.problems = []
+        try:
+            self._tools = await self._list()
+        except (MCPError, ValidationError) as error:
+            gone = isinstance(error, ConnectionClosedError | SessionNotFoundError)
+            if gone or self._tools is None or not self.calls:
+                raise
+            self.problems = [f"the MCP server does not list its tools: {error}"]
+        return self._tools
+
+    async def _list(self) -> list[types.Tool]:
         found: list[types.Tool] = []
         cursor = None
         for _ in range(MAX_LIST_PAGES):
@@ -118,7 +132,7 @@ class Upstream:
             first = error.errors()[0]
             name = tool.get("name") if isinstance(tool, dict) else tool
             where = ".".join(map(str, first["loc"][2:]))
-            self.malformed.append(f"tool {name!r:.100} is left out: {where}: {first['msg']}")
+            self.problems.append(f"tool {name!r:.100} is left out: {where}: {first['msg']}")
             return False
         return True
 

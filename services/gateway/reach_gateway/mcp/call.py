@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,9 @@ from mcp.server.context import ServerRequestContext
 from mcp.shared.message import ServerMessageMetadata
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from agentreach.v1 import executor_pb2
+from agentreach.v1 import common_pb2, executor_pb2
 from agentreach.v1.executor_pb2 import Question, Task
+from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from reach_gateway.mcp import questions, tools
 from reach_gateway.mcp.catalogue import Catalogue
@@ -22,8 +23,9 @@ from reach_gateway.mesh import LONG_POLL_MS, Mesh
 from reach_model.mcp_results import RESULT_IN_CHUNKS
 from reach_server import logs
 
-# A task that ends within it costs one RPC. Progress and a cancel may be held up this long.
-FIRST_WAIT_MS = 200
+# A task that ends within the first wait costs one RPC, but its events are held up that long.
+FIRST_WAIT_MS = 1000
+FIRST_WAIT_WATCHED_MS = 200
 APPROVAL_PATIENCE_S = 40.0  # with one more poll, within the minute that common clients wait
 
 Result = types.CallToolResult | types.InputRequiredResult
@@ -37,19 +39,29 @@ class Call:
     token: Callable[[], str]
     wants_chunks: bool
     cancelling: set[asyncio.Task[None]]
+    _skill: common_pb2.Skill = field(default_factory=common_pb2.Skill)
     _seen: int = 0
     _fraction: float = -1.0
     _answered: set[str] = field(default_factory=set)
     _problem: str = ""
 
-    async def start(self, request: executor_pb2.SubmitRequest) -> Result:
-        request.wait_ms = FIRST_WAIT_MS
-        submitted = asyncio.create_task(self.mesh.submit(request, self.token()))
+    async def start(self, skill: common_pb2.Skill, payload: object) -> Result:
+        self._skill = skill
+        meta: dict[str, Any] = dict(self.ctx.meta or {})
+        headers = {} if self.ctx.request is None else self.ctx.request.headers
+        watched = self.wants_chunks or "progress_token" in meta
+        request = executor_pb2.SubmitRequest(
+            skill=skill.name,
+            payload_json=jsontext.dumps(payload, "input"),
+            wait_ms=FIRST_WAIT_WATCHED_MS if watched else FIRST_WAIT_MS,
+            idempotency_key=str(meta.get("agentreach/idempotency_key") or ""),
+            traceparent=str(meta.get("traceparent") or headers.get("traceparent", "")),
+        )
         try:
-            # Shielded, because only its reply names the task to cancel.
-            task = await asyncio.shield(submitted)
+            task = await self.mesh.submit(request, self.token())
         except asyncio.CancelledError:
-            self._cancel_soon(submitted)
+            request.wait_ms = 0
+            self._cancel_soon(request)
             raise
         return await self._to_the_end(task)
 
@@ -58,6 +70,8 @@ class Call:
     ) -> Result:
         task = await self._get(task_id)
         self._seen = task.last_sequence
+        with suppress(ReachError):  # The task may have outlived its skill.
+            self._skill = await self.catalogue.declaration(task.skill, self.token())
         if answer_json is not None:
             if not task.questions:
                 raise ReachError("NOT_WAITING", f"task {task_id} has no question open")
@@ -125,7 +139,7 @@ class Call:
 
     async def _progress(self, fraction: float, message: str) -> None:
         # MCP wants it to rise each time, though a new attempt starts again.
-        self._fraction = max(fraction, math.nextafter(self._fraction, math.inf))
+        self._fraction = max(fraction, self._fraction + 1e-6)
         await self.ctx.session.report_progress(self._fraction, 1.0, message or None)
 
     async def _ask(self, task: Task, question: Question) -> Task | Result:
@@ -168,8 +182,7 @@ class Call:
 
     async def _result(self, task: Task) -> types.CallToolResult:
         if task.state == executor_pb2.TASK_STATE_SUCCEEDED:
-            skill = await self.catalogue.declaration(task.skill, self.token())
-            if task.output_truncated or not tools.returns_mcp_results(skill):
+            if task.output_truncated or not tools.returns_mcp_results(self._skill):
                 return tools.success(task.output_json, task.task_id)
             result = tools.passed_through(task.output_json)
         elif task.error.details.get(RESULT_IN_CHUNKS) == task.task_id:
@@ -201,13 +214,16 @@ class Call:
         cancelled: Task = (await self.mesh.call(request, self.token())).task
         return cancelled
 
-    def _cancel_soon(self, task: Task | asyncio.Task[Task]) -> None:
+    def _cancel_soon(self, what: Task | executor_pb2.SubmitRequest) -> None:
         """In a task of its own, since the request's is being cancelled."""
 
         async def cancel() -> None:
             try:
-                known = task if isinstance(task, Task) else await task
-                await self._cancel(known, "the MCP client gave up the call")
+                # A request that is sent again under its key names the task that it started.
+                task = (
+                    what if isinstance(what, Task) else await self.mesh.submit(what, self.token())
+                )
+                await self._cancel(task, "the MCP client gave up the call")
             except ReachError as error:
                 logs.warning("mcp_cancel_failed", reason=error.reason, message=error.message)
 
@@ -230,7 +246,7 @@ def _awaiting_answer(task: Task, question: Question) -> str:
 
 def _left_waiting(task: Task, reason: str, notice: str) -> types.CallToolResult:
     advice = (
-        "The task goes on, so do not repeat the call. For its result, use "
-        f'{tools.CALL.name} with {{"task_id": "{task.task_id}"}} or `reach task watch {task.task_id}`'
+        f"The task goes on, so do not repeat the call. For its result, use {tools.CALL.name} "
+        f'with {{"task_id": "{task.task_id}"}} or `reach task watch {task.task_id}`'
     )
     return tools.failure(ReachError(reason, f"{notice}. {advice}"), task.task_id)

@@ -39,7 +39,7 @@ class Catalogue:
         skills = []
         async with aclosing(self._listings(token)) as listings:
             async for listing in listings:
-                if listing.agent_ids or listing.skill.chain_json:
+                if listing.agent_ids:
                     skills.append(listing.skill)
                 if len(skills) > tools.MAX_LISTED_SKILLS:
                     return None

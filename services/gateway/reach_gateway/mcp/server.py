@@ -14,7 +14,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
-from agentreach.v1 import common_pb2, executor_pb2, router_pb2
+from agentreach.v1 import router_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage
@@ -43,7 +43,7 @@ class MeshServer(Server[Any]):
             on_call_tool=self._call_tool,
             on_subscriptions_listen=self._listen,
             # Otherwise the SDK lists the tools before every call, to check headers that mirror
-            # its arguments. Nothing here reads them.
+            # its arguments. No tool here asks for any.
             get_tool_input_schema=lambda name: None,
         )
         self.add_request_handler("logging/setLevel", types.SetLevelRequestParams, self._set_level)
@@ -113,7 +113,7 @@ class MeshServer(Server[Any]):
                 return await self._own_tool(call, tools.OWN_TOOLS[params.name], arguments)
             if (skill := await self._catalogue.skill_of(params.name, token())) is None:
                 raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:200]!r}")
-            return await call.start(_submission(ctx, skill, tools.payload_of(skill, arguments)))
+            return await call.start(skill, tools.payload_of(skill, arguments))
         except ReachError as error:
             return tools.failure(error)
 
@@ -133,7 +133,7 @@ class MeshServer(Server[Any]):
             return _shown({key: value for key, value in plain(listing.skill).items() if value})
         if "skill" in arguments and arguments.keys() <= {"skill", "input"}:
             skill = await self._catalogue.declaration(arguments["skill"], call.token())
-            return await call.start(_submission(call.ctx, skill, arguments.get("input", {})))
+            return await call.start(skill, arguments.get("input", {}))
         if "task_id" in arguments and arguments.keys() <= {"task_id", "answer"}:
             answer = jsontext.dumps(arguments["answer"]) if "answer" in arguments else None
             return await call.resume(arguments["task_id"], {}, answer)
@@ -149,16 +149,3 @@ def _session_of(ctx: Context) -> tuple[str, str]:
 
 def _shown(value: object) -> types.CallToolResult:
     return tools.success(msgspec.json.encode(value).decode())
-
-
-def _submission(
-    ctx: Context, skill: common_pb2.Skill, payload: object
-) -> executor_pb2.SubmitRequest:
-    meta: dict[str, Any] = dict(ctx.meta or {})
-    header = ctx.request.headers.get("traceparent", "") if ctx.request is not None else ""
-    return executor_pb2.SubmitRequest(
-        skill=skill.name,
-        payload_json=jsontext.dumps(payload, "input"),
-        idempotency_key=str(meta.get("agentreach/idempotency_key") or ""),
-        traceparent=str(meta.get("traceparent") or header),
-    )

@@ -79,7 +79,7 @@ def tool_of(skill: common_pb2.Skill) -> types.Tool:
         "inputSchema": {"type": "object"},
         "annotations": hints,
     }
-    schema = _schema(skill.input_schema_json)
+    schema = _without_headers(_schema(skill.input_schema_json))
     output = _schema(skill.output_schema_json) if original is None else original.get("outputSchema")
     # An output that was cut short would not fit its schema.
     promised = _is_object(output) and not skill.max_output_len
@@ -137,6 +137,17 @@ def error_of(task: executor_pb2.Task) -> ReachError:
 
 def _schema(text: str) -> Any:
     return jsontext.loads(text or "{}", "schema")
+
+
+def _without_headers(schema: Any) -> Any:
+    """An attached server's wish to get arguments in headers is met by its agent, not by clients."""
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_headers(value)
+        for key, value in schema.items()
+        if not (key == "x-mcp-header" and isinstance(value, str))
+    }
 
 
 def _is_object(schema: Any) -> bool:

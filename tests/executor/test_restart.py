@@ -93,6 +93,30 @@ def test_a_restarted_executor_resumes_running_queued_and_waiting_tasks(stage, en
     assert back.next().task_id == parked.task_id
 
 
+def test_a_conversation_and_an_open_question_outlive_the_executor(stage):
+    stage.allow()
+    link, question = stage.attach(), {"text": "Which quarter?"}
+    first = stage.submit("one", session_id="s")
+    link.finish(link.next(), "re: one")
+    stage.ended(first)
+    task = stage.submit("two", session_id="s")
+    asked = link.agent.Submit(parent_token=link.next().dispatch_token, question=question).task
+
+    stage.mesh["executor"].kill()
+    revive(stage.mesh)
+    waiting = succeeds(lambda: stage.caller.GetTask(task_id=task.task_id)).task
+    assert (state(waiting), waiting.questions[0].text) == ("waiting_input", "Which quarter?")
+    succeeds(lambda: stage.caller.Answer(task_id=task.task_id, answer_json='"Q2"'))
+
+    other = stage.attach()
+    stage.link(link.agent).hang_up()
+    replay = other.next(timeout=60)
+    assert [(t.payload_json, t.output_json) for t in replay.history] == [('"one"', '"re: one"')]
+    again = other.agent.Submit(parent_token=replay.dispatch_token, question=question).task
+    assert (again.task_id, again.output_json) == (asked.task_id, '"Q2"')
+    other.finish(replay)
+
+
 def test_an_endpoint_write_in_flight_at_a_crash_is_unknown_and_not_repeated(stage):
     calls, release = [], threading.Event()
     stage.allow()

@@ -106,6 +106,21 @@ def test_a_name_is_never_a_path(offer, caller, new_file, tmp_path, monkeypatch):
     assert [path.name for path in folder.iterdir()] == ["_up_x.txt"]
 
 
+def test_a_download_respects_what_its_destination_is(offer, caller, new_file, tmp_path):
+    sent = {"a": new_file("one", 3), "b": new_file("two", 4)}
+    task = caller.invoke_skill(offer(reverse), files=sent)
+    assert [task.download(name, f"{tmp_path}/new/") for name in sent] == [
+        tmp_path / "new" / name for name in sent
+    ]
+    (private := tmp_path / "private").touch(0o600)
+    (link := tmp_path / "link").symlink_to(private)
+    task.download("a", link)
+    assert (private.stat().st_size, private.stat().st_mode & 0o777) == (3, 0o600)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with refused("INVALID_ARGUMENT", "regular file"):
+        task.download("a", pipe)
+
+
 @pytest.mark.parametrize(
     ("name", "saved"),
     [
@@ -168,6 +183,8 @@ def test_the_command_passes_and_saves_files(offer, reach, new_file, tmp_path):
     assert "data.bin (100 bytes)" in reach("task", "get", task_id).out
     reach("task", "download", task_id, sent.name, "--to", tmp_path / "copy", "--inputs")
     assert (tmp_path / "copy").read_bytes() == sent.read_bytes()
+    reach("task", "download", task_id, sent.name, "--to", f"{tmp_path}/new/")
+    assert (tmp_path / "new" / sent.name).is_file()
     [listed] = reach("task", "download", task_id, "--to", tmp_path / "all", "--json").json
     assert listed["sha256"] == sha256(Path(listed["path"]))
     assert "it has 'data.bin'" in reach("task", "download", task_id, "x", status=1).err

@@ -26,8 +26,8 @@ async def download(
         str | None, typer.Argument(metavar="[NAME]", help="Default: all its files.")
     ] = None,
     to: Annotated[
-        Path, typer.Option(metavar="PATH", help="A folder, or with NAME the file to write.")
-    ] = Path(),
+        str, typer.Option(metavar="PATH", help="A folder, or with NAME the file to write.")
+    ] = ".",
     inputs: Annotated[
         bool, typer.Option("--inputs", help="The files that it was passed, not those it attached.")
     ] = False,
@@ -42,7 +42,7 @@ async def download(
             which = "to download" if name is None else f"{name!r}; it has {known}"
             raise ReachError("NOT_FOUND", f"task {task_id} has no file {which}")
         if name is None:
-            make_folder(to)
+            make_folder(Path(to))
         paths = [await _transfers(mesh).download(file, to) for file in wanted]
     if as_json:
         print_json([plain(file) | {"path": str(p)} for file, p in zip(wanted, paths, strict=True)])

@@ -70,7 +70,7 @@ async def download(link: Link, wanted: str | File, among: Mapping[str, File], to
         known = ", ".join(map(repr, among)) or "none"
         raise ReachError("NOT_FOUND", f"the task has no file {wanted!r:.300}; it has {known:.1000}")
     with as_call():
-        return await link.transfers.download(to_proto(file, file.name), Path(to))
+        return await link.transfers.download(to_proto(file, file.name), to)
 
 
 @contextmanager

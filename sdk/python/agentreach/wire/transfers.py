@@ -48,12 +48,13 @@ class Transfers:
             uploaded: File = await through_outages(self.patience_s)(self._upload, source, name)
             return uploaded
 
-    async def download(self, file: File, to: Path) -> Path:
+    async def download(self, file: File, to: str | os.PathLike[str]) -> Path:
         """Replaces the file `to`, or adds one to the folder `to`, once the hash is found right."""
+        to, mode = await asyncio.to_thread(_destination, to)
         into_folder = await asyncio.to_thread(to.is_dir)
         partial = (to if into_folder else to.parent) / f".{new_id()}.part"
         try:
-            sink = await asyncio.to_thread(partial.open, "xb")
+            sink = await asyncio.to_thread(_create, partial, mode)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(to)) from None
         try:
@@ -142,6 +143,22 @@ def local_name(name: str) -> str:
     text = safe.decode(errors="ignore").lstrip(". -").rstrip(". ") or "file"
     device = re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", text)
     return f"_{text}" if device else text
+
+
+def _destination(to: str | os.PathLike[str]) -> tuple[Path, int]:
+    """The folder or file to write, and the permissions of a file that is to be replaced."""
+    path = Path(to)
+    if os.fspath(to).endswith(("/", os.sep)):
+        path.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not path.exists():
+        return path, 0o666
+    if not path.is_file():
+        raise ReachError("INVALID_ARGUMENT", f"{path} is neither a folder nor a regular file")
+    return path.resolve() if path.is_symlink() else path, path.stat().st_mode & 0o777
+
+
+def _create(path: Path, mode: int) -> BinaryIO:
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
 
 
 def _open_regular(path: Path) -> BinaryIO:

@@ -121,6 +121,26 @@ async def test_a_call_is_cancelled_before_the_gateway_knows_its_task(mesh, stage
         assert len(stage.admin.ListTasks(skill=stage.skill).tasks) == 1
 
 
+async def test_giving_up_on_another_callers_task_leaves_it_running(mesh, stage, revision):
+    stage.allow()
+    link = stage.attach()
+    task_id, dispatch = stage.submit({}).task_id, link.next()
+    heard = asyncio.Queue()
+    async with connected(mesh, mesh.admin_token, revision) as client:
+        look = asyncio.create_task(
+            client.call_tool(
+                "call_skill", {"task_id": task_id}, progress_callback=lambda *step: heard.put(step)
+            )
+        )
+        await eventually(
+            lambda: link.report(dispatch, progress={"fraction": 0.5}) or not heard.empty()
+        )
+        look.cancel()
+        task = (await asyncio.to_thread(stage.admin.GetTask, task_id=task_id, wait_ms=1500)).task
+    assert state(task) == "running"
+    link.finish(dispatch)
+
+
 async def test_a_cancel_finds_its_call_from_another_replica_but_not_anothers(mesh, stage, ann):
     second = mesh.add_replica("gateway")
     await asyncio.to_thread(wait_until_ready, [second], 120)

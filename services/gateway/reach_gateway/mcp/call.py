@@ -39,6 +39,7 @@ class Call:
     token: Callable[[], str]
     wants_chunks: bool
     cancelling: set[asyncio.Task[None]]
+    cancels_its_task: bool = True
     _skill: common_pb2.Skill = field(default_factory=common_pb2.Skill)
     _seen: int = 0
     _fraction: float = -1.0
@@ -85,7 +86,8 @@ class Call:
         try:
             return await self._follow(task)
         except (asyncio.CancelledError, MCPError):
-            self._cancel_soon(task)
+            if self.cancels_its_task:
+                self._cancel_soon(task)
             raise
         except ReachError as error:
             error.message += f". Task {task.task_id} was accepted, so do not repeat the call"

@@ -136,6 +136,7 @@ class MeshServer(Server[Any]):
             return await call.start(skill, arguments.get("input", {}))
         if "task_id" in arguments and arguments.keys() <= {"task_id", "answer"}:
             answer = jsontext.dumps(arguments["answer"]) if "answer" in arguments else None
+            call.cancels_its_task = False  # It only waits, and the task may be another caller's.
             return await call.resume(arguments["task_id"], {}, answer)
         raise ReachError("INVALID_INPUT", "give `skill` and its `input`, or `task_id` and `answer`")
 

@@ -80,7 +80,8 @@ def test_no_step_and_no_compensation_is_repeated_or_lost(own):
 @pytest.fixture(scope="module")
 def pair(new_mesh, postgres):
     database = postgres.create_database()
-    with new_mesh(database=database, services=SERVICES[:3]) as mesh:
+    settings = {"REACH_MAX_OPEN_BYTES": "5000000"}
+    with new_mesh(settings, database=database, services=SERVICES[:3]) as mesh:
         mesh.executors, mesh.url = [mesh["executor"], mesh.add_replica("executor")], database
         yield mesh
 
@@ -148,3 +149,23 @@ def test_a_resend_that_times_out_in_a_slow_commit_undoes_nothing(shared):
         kit.submit(**call | {"idempotency_key": "behind it in the journal"})
         skills = store.execute("SELECT skill FROM tasks WHERE caller = 'resender'").fetchall()
     assert skills == [(kit.named("@do"),)] * 2
+
+
+def test_a_callers_chains_cannot_hold_more_than_its_share_of_memory(shared):
+    kit, executor = shared, shared.mesh.executors[0]
+    link, caller = kit.link(kit.provider, executor), kit.client("hoarder", executor.address)
+    each = {"for_each": "input.ns", "inputs": {"text": "input.text"}, "max_parallel": 1}
+    kit.chain({"skill": "@undo", **each})
+    payload = {"ns": list(range(60)), "text": "x" * 10_000}  # 0.6 of the share, once mapped
+
+    def start():
+        return kit.submit(payload, skill=kit.named("@chain"), by=caller)
+
+    first, running = start(), link.next()
+    second = caller.GetTask(task_id=start().task_id, wait_ms=30_000).task
+    assert second.error.reason == "OVERLOADED"
+    link.report(running, error={"reason": "BROKEN"})
+    assert caller.GetTask(task_id=first.task_id, wait_ms=30_000).task.error.reason == "BROKEN"
+    resumed = caller.Submit(resume_task_id=second.task_id).task
+    assert json.loads(link.next().payload_json) == {"text": payload["text"]}
+    assert state(caller.GetTask(task_id=resumed.task_id).task) == "running"

@@ -22,6 +22,7 @@ from reach_executor.core.change import Change, conclude
 from reach_executor.core.task import RUNNING, STATE_NAMES, SUCCEEDED, Attempt, Failure, Task
 from reach_executor.engine import Engine
 from reach_executor.gate import Gate
+from reach_executor.holdings import ChainMemory
 from reach_executor.live import Live
 from reach_executor.plans import Plans
 from reach_executor.scheduler import Scheduler
@@ -48,7 +49,9 @@ class Chains:
         gate: Gate,
         authenticator: Authenticator,
         database: Database,
+        memory: ChainMemory,
     ) -> None:
+        self._memory = memory
         self._engine = engine
         self._scheduler = scheduler
         self._plans = plans
@@ -85,6 +88,7 @@ class Chains:
         if part.flow_json:
             run = self._run_of(task)
             del self._runs[task.id]
+            self._memory.hold(task, 0)
             self._conclude(change, run)
         elif task.failure and task.failure.reason == "TIMEOUT" and not part.step:
             effect = chain_steps.effect_of(task)
@@ -121,6 +125,8 @@ class Chains:
         except Exception:  # Callers write chains, and none may take the executor down with it.
             logs.exception("chain_failed", task_id=live.task.id)
             wanted, run.failure = [], Failure("INTERNAL", "the chain failed inside the mesh")
+        if (full := self._memory.hold(live.task, run.held_bytes)) and not run.output_json:
+            wanted, run.failure = [], run.failure or full
         if wanted:
             started = f"{', '.join([each.label for each in wanted])} started"
             news = f"{news}; {started}" if news else started

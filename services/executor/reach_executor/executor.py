@@ -26,7 +26,7 @@ from reach_executor.files.access import FileAccess
 from reach_executor.files.service import FileService
 from reach_executor.files.vault import Vault
 from reach_executor.gate import Gate
-from reach_executor.holdings import Quota
+from reach_executor.holdings import ChainMemory, Quota
 from reach_executor.journal import Journal
 from reach_executor.outbox import Outbox
 from reach_executor.ownership import Ownership
@@ -87,7 +87,8 @@ class Executor:
         steering = Steering(engine, journal, lookup)
 
         engine.scheduler, engine.attached, engine.endpoints = scheduler, attached, self._endpoints
-        self._chains = Chains(engine, scheduler, plans, gate, view.authenticator, database)
+        memory = ChainMemory(settings.max_open_bytes)
+        self._chains = Chains(engine, scheduler, plans, gate, view.authenticator, database, memory)
         engine.chains = self._chains
         engine.on_breaker = lambda: plans.report_ejected(fleet.ejected())
         journal.on_outbox = outbox.added

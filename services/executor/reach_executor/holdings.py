@@ -1,11 +1,14 @@
 """Keeps the count of what tasks hold in step with their state: slots and room in the queue."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import KIB
 from reach_executor.core.fleet import Fleet
 from reach_executor.core.placement import Slot, shared_slots
-from reach_executor.core.task import Task, WorkerId
+from reach_executor.core.task import Failure, Task, WorkerId
 from reach_executor.live import Live
 from reach_executor.settings import ExecutorSettings
 
@@ -98,3 +101,31 @@ class Quota:
         own.size += size
         if not own.tasks:
             del self._callers[request.caller.subject]
+
+
+class ChainMemory:
+    """Bounds what unfinished chains have mapped, which can be far more than their payloads."""
+
+    SMALL_BYTES = 16 * KIB  # A chain that holds no more is neither counted nor stopped.
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._total = 0
+        self._chains: dict[str, int] = {}
+        self._callers: Counter[str] = Counter()
+
+    def hold(self, chain: Task, size: int) -> Failure | None:
+        """Notes what the chain holds now. Returns why it must stop, if it grew past a limit."""
+        caller, before = chain.request.caller.subject, self._chains.pop(chain.id, 0)
+        if size > self.SMALL_BYTES:
+            self._chains[chain.id] = size
+        if not (growth := self._chains.get(chain.id, 0) - before):
+            return None
+        self._total += growth
+        self._callers[caller] = own = self._callers[caller] + growth
+        if not own:
+            del self._callers[caller]
+        if growth < 0 or max(self._total, own * Quota.CALLER_SHARE) <= self._max_bytes:
+            return None
+        message = f"unfinished chains hold {self._total:,} bytes, {own:,} of them for {caller!r}"
+        return Failure("OVERLOADED", f"{message}; resume this one when some have ended")

@@ -233,7 +233,7 @@ class ChainRun(Run):
             self._fail(self.ended[wanted.key])
 
     def _store(self, active: _Active, position: int, output_json: str) -> None:
-        self._spend(len(output_json))
+        self._hold(output_json)
         active.outputs[position] = output_json
         active.missing -= 1
         if not active.missing:
@@ -275,7 +275,7 @@ class ChainRun(Run):
             payload = payload_text(fields)
         except ReachError as error:
             raise ReachError("MAPPING_FAILED", f"{place}: {error.message}") from None
-        self._spend(len(payload))
+        self._hold(payload)
         return payload
 
     def _value(self, text: str, scope: _Scope, place: str, *, may_be_absent: bool = False) -> Any:
@@ -289,6 +289,10 @@ class ChainRun(Run):
             if may_be_absent and isinstance(error, Absent):
                 return Absent
             raise _unmapped(place, text, str(error)) from None
+
+    def _hold(self, text: str) -> None:
+        self.held_bytes += len(text)
+        self._spend(len(text))
 
     def _spend(self, size: int) -> None:
         self._room -= size

@@ -53,6 +53,7 @@ class Run:
         self.output_json = ""
         self.failure: Failure | None = None
         self.fraction = 0.0
+        self.held_bytes = 0  # of payloads and outputs, which stay until it ends
 
     def note(self, child: Task) -> None:
         assert child.part is not None

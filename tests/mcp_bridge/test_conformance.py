@@ -97,6 +97,7 @@ def token(mesh):
     with agent.connect(mesh.address, token=mesh.admin_token):
         agent.register()
         yield mesh.token("suite")
+        agent.close(drain_timeout=0)  # The suite leaves a question unanswered.
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@ from typing import TypedDict
 
 import pytest
 
-from agent_reach_sdk import Agent
+from agent_reach_sdk import Agent, ReachError
 from reach_cli.local.mesh import WITHOUT_MODEL
 from tests.cli.conftest import reach  # noqa: F401
 from tests.cli.programs import Program
@@ -32,6 +32,8 @@ def office(new_mesh):
         @agent.skill(scope="write", allowed_callers=["*"])
         def send_report(to: str, regions: list[str]):
             """Send a report on some regions to a department."""
+            if to == "nobody":
+                raise ReachError("INVALID_INPUT", "there is no such department")
             mesh.sent.append((to, regions))
             return {"sent": len(regions)}
 

@@ -127,6 +127,13 @@ class TestWithPlanner:
             ("clerk", reason) for reason in (REQUEST, "ranks them", "mails them")
         }
 
+    def test_a_confirmed_write_is_not_repaired_into_another(self, model, asker, office):
+        model.answers["send_report"][0]["values"] = {"to": "nobody"}
+        model.answers["repair"] = [{"payload": {"to": "everyone", "regions": []}}]
+        with refused("INVALID_INPUT", "no such department"):
+            asker.ask(REQUEST, confirm=True).wait_result()
+        assert not office.sent
+
     async def test_a_plan_that_only_reads_runs_unasked(self, model, asker):
         model.answers["order"] = [{"steps": [FIND | {"text": "words that were never said"}]}]
         async with await AsyncAgent(agent_id="clerk").connect() as agent:

@@ -56,6 +56,8 @@ class ChainRun(Run):
                 given |= jsontext.loads(task.part.defaults_json)
         except ReachError as error:  # Well-formed JSON can still hold a number such as 1e999.
             given, self.failure = None, Failure.of(error)
+        # Its caller chose or confirmed exactly these writes, so no model may alter them.
+        self._may_repair = task.request.read_only or not task.part.inline
         self._values: _Scope = {}
         self._scope: _Scope = {"input": given, "steps": self._values}
         self._texts: dict[str, str] = {}
@@ -215,7 +217,12 @@ class ChainRun(Run):
         elif child.phase == SUCCEEDED:
             self._store(made.active, made.position, child.output_json)
             self._start_next(made.active)
-        elif key == made.wanted.key and not self.failure and _is_repairable(child):
+        elif (
+            self._may_repair
+            and key == made.wanted.key
+            and not self.failure
+            and _is_repairable(child)
+        ):
             label, payload = f"{made.wanted.label} (repair)", partial(_repair_payload, child)
             reason = f"repairs the arguments of task {child.id}"
             wanted = Wanted(Kind.REPAIR, f"{key}~repair", label, REPAIR, payload, reason)

@@ -122,7 +122,7 @@ async def test_a_call_is_cancelled_before_the_gateway_knows_its_task(mesh, stage
 
 
 async def test_giving_up_on_another_callers_task_leaves_it_running(mesh, stage, revision):
-    stage.allow()
+    stage.allow(source=stage.caller.subject)
     link = stage.attach()
     task_id, dispatch = stage.submit({}).task_id, link.next()
     heard = asyncio.Queue()

@@ -173,6 +173,14 @@ def test_an_error_is_an_answer_unless_it_is_retryable(stage):
     assert not ended.outcome_unknown
 
 
+def test_a_handler_can_say_that_its_outcome_is_unknown(stage):
+    stage.allow()
+    link = stage.attach(scope=WRITE)
+    task = stage.submit()
+    link.report(link.next(), error={"reason": "OUTCOME_UNKNOWN", "message": "the bank hung up"})
+    assert stage.ended(task).outcome_unknown
+
+
 def test_retries_are_bounded(stage):
     stage.allow()
     link = stage.attach()

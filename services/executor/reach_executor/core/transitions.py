@@ -334,7 +334,10 @@ def _raised(change: Change, raised: inputs.Raised) -> None:
     if raised.failure.retryable:
         fail_over(change, "failed", raised.failure, at_once=False)
     else:
-        change.agent_healthy = raised.failure.reason in ("INVALID_INPUT", "INVALID_ARGUMENT")
+        reason = raised.failure.reason
+        change.agent_healthy = reason in ("INVALID_INPUT", "INVALID_ARGUMENT")
+        # As a bridge says when it loses the service behind it, or a parent of its child.
+        change.task.may_have_written |= reason == "OUTCOME_UNKNOWN"
         fail(change, raised.failure)
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
 from alembic import command
@@ -17,6 +17,9 @@ from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
 from agentreach.wire.errors import ReachError
+
+if TYPE_CHECKING:
+    import psycopg
 
 T = TypeVar("T")
 
@@ -112,7 +115,7 @@ class Database:
         connection = self._write_connection
         try:
             connection = self._write_connection = connection or self._engine.connect()
-            driver: Any = connection.connection.driver_connection
+            driver = _driver(connection)
             try:
                 if self.is_sqlite:
                     driver.execute("BEGIN IMMEDIATE")
@@ -129,6 +132,10 @@ class Database:
                 connection.close()
             raise _unavailable(error) from error
         return result
+
+
+def _driver(connection: sa.Connection) -> "sqlite3.Connection | psycopg.Connection":
+    return connection.connection.dbapi_connection  # type: ignore[return-value]
 
 
 def _unavailable(error: Exception) -> ReachError:
@@ -199,9 +206,8 @@ class Prepared:
         """Returns the number of rows changed."""
         compiled = self._compile(connection.dialect)
         order = compiled.positiontup
-        cursor = connection.connection.cursor()
-        cursor.execute(compiled.string, [values[name] for name in order] if order else values)
-        return cursor.rowcount
+        given = [values[name] for name in order] if order else values
+        return _driver(connection).execute(compiled.string, given).rowcount
 
 
 class BulkInsert:
@@ -221,13 +227,10 @@ class BulkInsert:
         """Returns the number of rows inserted or updated."""
         if not rows:
             return 0
-        cursor = connection.connection.cursor()
-        sql = self._sql(connection.dialect)
-        if connection.dialect.name == "sqlite":
-            cursor.executemany(sql, rows)
-        else:
-            cursor.execute(sql, [list(column) for column in zip(*rows, strict=True)])
-        return cursor.rowcount
+        driver, sql = _driver(connection), self._sql(connection.dialect)
+        if isinstance(driver, sqlite3.Connection):
+            return driver.executemany(sql, rows).rowcount
+        return driver.execute(sql, [list(column) for column in zip(*rows, strict=True)]).rowcount
 
     def _compile(self, dialect: sa.Dialect) -> str:
         table = self._table

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from agentreach.v1 import audit_pb2
 from agentreach.v1.audit_pb2_grpc import AuditServiceStub
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MIB
+from agentreach.wire.limits import KIB, MIB
 from agentreach.wire.retry import keep_running
 from reach_executor.store.schema import outbox
 from reach_server import logs
@@ -21,6 +21,9 @@ from reach_server.view import RegistryView
 
 # No caller waits for this hop, so it trades a little delay for far fewer commits.
 LINGER_S = 0.05
+# A small delivery costs as much as a hundred records, and slows the calls around it.
+SMALL_BYTES = 64 * KIB
+SMALL_EVERY_S = 0.25
 ROWS_PER_DELIVERY = 500
 BYTES_PER_DELIVERY = 2 * MIB
 APPEND_TIMEOUT_S = 30.0
@@ -97,8 +100,14 @@ class Outbox:
                 if not self._filled.is_set():
                     self.backlog_bytes = 0
                     self._emptied.set()
-                await self._filled.wait()
-                await asyncio.sleep(LINGER_S)
+                await self._linger(after_small=sum(map(len, batches.values())) < SMALL_BYTES)
+
+    async def _linger(self, *, after_small: bool) -> None:
+        not_before = time.monotonic() + SMALL_EVERY_S * after_small
+        await self._filled.wait()
+        await asyncio.sleep(LINGER_S)
+        while time.monotonic() < not_before and self.backlog_bytes < SMALL_BYTES:  # noqa: ASYNC110
+            await asyncio.sleep(LINGER_S)
 
     def _oldest(self, connection: sa.Connection) -> tuple[dict[int, bytes], bool]:
         sizes = sa.select(outbox.c.id, _SIZE).where(self._mine).order_by(outbox.c.id)

@@ -27,6 +27,7 @@ COMMANDS = {
     "mcp": ("mcp:mcp", "Offer your skills to an MCP client on stdio."),
     "attach": ("", "Bring an existing server into the mesh."),
     "attach mcp": ("attach_mcp:attach_mcp", "Offer an MCP server's tools as skills."),
+    "attach a2a": ("attach_a2a:attach_a2a", "Serve the skills of an A2A agent."),
     "call": ("call:call", "Call a skill and follow its progress."),
     "ask": ("ask:ask", "Say what you want done, and have it planned and run."),
     "planner": ("planner:planner", "Serve the planner that `reach ask` needs."),

@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
 from agentreach.wire.errors import ReachError
+from reach_gateway.a2a import a2a_routes
 from reach_gateway.console import console_routes
 from reach_gateway.guard import HostGuard
 from reach_gateway.mcp import mcp_route
@@ -30,6 +31,7 @@ def create_app(settings: GatewaySettings, view: RegistryView) -> ASGIApp:
     mesh = Mesh(view.peers)
     routes = [*_rest_routes(mesh, view.authenticator), *_public_routes(settings, mesh)]
     routes.append(mcp_route(settings, mesh, view.authenticator))
+    routes += a2a_routes(mesh, view.authenticator)
     routes += console_routes()
     errors = dict.fromkeys((ReachError, HTTPException, Exception), answer_error)
     app = Starlette(routes=routes, exception_handlers=errors)

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,15 +70,25 @@ class Transfers:
             partial.unlink(missing_ok=True)
 
     async def _upload(self, source: BinaryIO, name: str) -> File:
-        before, digest = os.fstat(source.fileno()), hashlib.sha256()
+        before = os.fstat(source.fileno())
         source.seek(0)
 
         def read() -> bytes:
-            digest.update(data := source.read(FILE_CHUNK_BYTES))
+            data = source.read(FILE_CHUNK_BYTES)
             now = os.fstat(source.fileno())
             if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                 raise ReachError("INVALID_ARGUMENT", f"{name!r} changed while it was being sent")
             return data
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while data := await asyncio.to_thread(read):
+                yield data
+
+        return await self.send(name, before.st_size, chunks())
+
+    async def send(self, name: str, size: int, chunks: AsyncIterable[bytes]) -> File:
+        """One try at an upload, from chunks of at most FILE_CHUNK_BYTES."""
+        digest, unconfirmed = hashlib.sha256(), 0
 
         async def send(request: UploadRequest) -> None:
             with suppress(asyncio.InvalidStateError):  # It has ended; the next read says why.
@@ -93,11 +103,13 @@ class Transfers:
             call = FileServiceStub(channel).Upload(metadata=metadata)
             try:
                 await accepted(call)
-                await send(UploadRequest(file=File(name=name, size=before.st_size)))
+                await send(UploadRequest(file=File(name=name, size=size)))
                 await receive()
-                while data := await asyncio.to_thread(read):
+                async for data in chunks:
+                    await asyncio.to_thread(digest.update, data)
                     await send(UploadRequest(data=data))
-                    if source.tell() % FILE_PART_BYTES == 0:
+                    if (unconfirmed := unconfirmed + len(data)) >= FILE_PART_BYTES:
+                        unconfirmed -= FILE_PART_BYTES
                         await receive()
                 await send(UploadRequest(sha256=digest.hexdigest()))
                 file = await receive()

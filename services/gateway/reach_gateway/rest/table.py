@@ -4,10 +4,10 @@ from typing import Any
 
 from agentreach.v1 import audit_pb2 as audit
 from agentreach.v1 import executor_pb2 as executor
+from agentreach.v1 import files_pb2, replica_pb2, trace_pb2
 from agentreach.v1 import registry_pb2 as registry
-from agentreach.v1 import replica_pb2, trace_pb2
 from agentreach.v1 import router_pb2 as router
-from reach_gateway.rest import agents, operating, tasks
+from reach_gateway.rest import agents, files, operating, tasks
 from reach_gateway.rest.endpoint import Endpoint
 from reach_model.plain import plain, plain_preview
 
@@ -18,6 +18,10 @@ INSTANCE = "/v1/agents/{agent_id:path}/instances/{instance_id}"
 
 def _header(name: str, description: str) -> dict[str, Any]:
     return {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
+
+
+def _query(name: str, *, required: bool = False) -> dict[str, Any]:
+    return {"name": name, "in": "query", "required": required, "schema": {"type": "string"}}
 
 
 def _text(*media_types: str) -> dict[str, Any]:
@@ -91,6 +95,33 @@ ENDPOINTS = {
         ),
         Endpoint("GET", "/v1/approvals", "List open approvals", executor.ListApprovalsRequest),
         Endpoint("GET", "/v1/traces/{id}", "Get the spans of a trace", trace_pb2.GetTraceRequest),
+    ],
+    "Files": [
+        Endpoint(
+            "POST",
+            "/v1/files",
+            "Upload the body as a file, to pass in a task's `files`",
+            files_pb2.UploadRequest,
+            "file",
+            serve=files.upload,
+            left_out=("file", "data", "sha256"),
+            documented={
+                "parameters": [_query("name", required=True)],
+                "requestBody": _text("application/octet-stream"),
+            },
+        ),
+        Endpoint(
+            "GET",
+            "/v1/files/{file_id}",
+            "Download a file, given the fields of its reference",
+            files_pb2.DownloadRequest,
+            serve=files.download,
+            left_out=("offset",),
+            documented={
+                "parameters": [_query("sha256", required=True), _query("name"), _query("size")],
+                "answer": _text("application/octet-stream"),
+            },
+        ),
     ],
     "Skills": [
         Endpoint(

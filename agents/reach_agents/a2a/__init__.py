@@ -1,0 +1,1 @@
+"""Offers the skills of an A2A agent to the mesh."""

@@ -215,6 +215,24 @@ async def test_a_context_belongs_to_one_caller_and_session(mesh, attached):
     assert (ids[0] == ids[1], len(set(ids))) == (True, 3)
 
 
+async def test_a_session_id_that_is_passed_on_keeps_contexts_apart(mesh, attached):
+    relay = AsyncAgent(name("relay"))
+    token = mesh.token(relay.agent_id, roles=["orchestrator"], provides=["*"])
+    async with attached() as call, relay, orchestrator(mesh) as one, orchestrator(mesh) as other:
+
+        @relay.skill(relay.agent_id)
+        async def pass_on(ctx):
+            return await (await call("context", by=ctx, session_id=ctx.session_id)).wait_result()
+
+        await relay.connect(mesh.address, token=token)
+        await relay.register()
+        ids = []
+        for caller in (one, one, other):
+            task = await caller.invoke_skill(relay.agent_id, session_id="a")
+            ids.append((await task.wait_result())["text"])
+    assert ids[0] == ids[1] != ids[2]
+
+
 @both_ways
 async def test_a_cancel_reaches_the_agent(attached, remote):
     async with attached() as call:

@@ -188,6 +188,12 @@ async def test_integers_are_restored_and_never_rounded(served, connect, http):
         await send(client, "three")
 
 
+async def test_half_a_surrogate_pair_is_a_clear_error(served, http):
+    body = {"jsonrpc": "2.0", "id": "\ud800", "method": "GetTask", "params": {"id": "x"}}
+    answer = await http.post(served.url, content=json.dumps(body))
+    assert "surrogate" in answer.json()["error"]["message"]
+
+
 async def test_a_subscriber_misses_no_chunk_and_keeps_none_of_a_failed_attempt(served, connect):
     client = await connect("story", streaming=True)
     first = client.send_message(request("go"))

@@ -44,8 +44,9 @@ class Call:
         self._results = Results(ctx)
         self._status = types.TaskStatus()
         self._task_id = self._context_id = ""
-        if ctx.session_id:  # Two callers may use the same name, and must not share a context.
-            conversation = jsontext.dumps([ctx.caller, skill, ctx.session_id])
+        # Two callers may use the same name, also through one agent, and must not share a context.
+        if ctx.session_id:
+            conversation = jsontext.dumps([ctx.caller, ctx.origin, skill, ctx.session_id])
             self._context_id = str(uuid.uuid5(uuid.NAMESPACE_OID, conversation))
 
     async def run(self, text: str, data: Any) -> dict[str, Any]:

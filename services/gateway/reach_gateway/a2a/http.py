@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from a2a import types
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils.errors import InvalidParamsError
@@ -59,7 +60,12 @@ class _Received(Request):
         self._text = text
 
     async def json(self) -> Any:
-        return json.loads(self._text, parse_int=_exact_integer)
+        body = json.loads(self._text, parse_int=_exact_integer)
+        try:
+            msgspec.json.encode(body)  # An error may quote any part of it.
+        except UnicodeEncodeError:
+            raise InvalidParamsError("the body has half of a surrogate pair") from None
+        return body
 
 
 def _exact_integer(text: str) -> int:

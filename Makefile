@@ -27,6 +27,8 @@ verify: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+	for release in tests/robustness/golden/*/protos.binpb; do \
+		$(BIN)/buf breaking --exclude-imports --against $$release || exit; done
 	$(BIN)/buf format --diff --exit-code
 	$(BIN)/python -m tools.stubs --check
 

@@ -6,6 +6,8 @@ It writes golden/VERSION, which must never change once that version has been rel
 import base64
 import json
 import sqlite3
+import subprocess
+import sys
 import tempfile
 from contextlib import closing
 from importlib.metadata import version
@@ -116,4 +118,6 @@ def record(directory, target):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        record(Path(scratch), GOLDEN / version("agent-reach-mesh"))
+        record(Path(scratch), release := GOLDEN / version("agent-reach-mesh"))
+    buf = [Path(sys.executable).with_name("buf"), "build", "--exclude-source-info"]
+    subprocess.run([*buf, "--exclude-imports", "-o", release / "protos.binpb"], check=True)

@@ -113,6 +113,7 @@ def test_one_bad_call_is_refused_and_breaks_no_other(offer, caller):
 def test_whatever_a_handler_does_wrong_becomes_its_tasks_error(offer, caller, caplog):
     # A captured lone surrogate would crash pytest-xdist.
     caplog.set_level("CRITICAL", "agent_reach_sdk")
+
     def fail(error):
         raise error
 

@@ -11,8 +11,8 @@ from a2a.types import AgentCard, AgentSkill
 from a2a.utils.errors import A2AError
 
 from agent_reach_sdk import AsyncAgent, AsyncTaskContext, ReachError
-from agentreach.wire.credentials import is_loopback
 from reach_agents.a2a.call import Call
+from reach_agents.urls import check_url, origin_of
 
 BINDINGS = ["JSONRPC", "HTTP+JSON"]
 CONNECT_TIMEOUT_S = 10.0
@@ -39,10 +39,7 @@ def http_client(token: str) -> httpx2.AsyncClient:
 async def find(http: httpx2.AsyncClient, url: str, endpoint: str = "") -> Remote:
     """Calls go only to where the card came from, or to `endpoint`."""
     for given in filter(None, (url, endpoint)):
-        if (origin := _origin(given)) is None:
-            raise _invalid(f"{given!r} is not an http:// or https:// URL")
-        if "authorization" in http.headers and origin[0] == "http" and not is_loopback(origin[1]):
-            raise _invalid(f"a token is sent only over https:// or on loopback, not to {given}")
+        check_url(given, "a token" if "authorization" in http.headers else "")
     is_card = urlsplit(url).path.endswith(".json")
     resolver = A2ACardResolver(http, url, "") if is_card else A2ACardResolver(http, url)
     try:
@@ -55,7 +52,7 @@ async def find(http: httpx2.AsyncClient, url: str, endpoint: str = "") -> Remote
     if endpoint:
         chosen = [each for each in usable if each.url == endpoint] or usable[:1]
         chosen[0].url = endpoint
-    elif not (chosen := [each for each in usable if _origin(each.url) == _origin(url)]):
+    elif not (chosen := [each for each in usable if origin_of(each.url) == origin_of(url)]):
         raise _invalid(
             f"the card sends calls to {usable[0].url[:300]!r}, which is not where it came from; "
             "pass --endpoint with the URL that you trust"
@@ -100,18 +97,6 @@ def _handler(remote: Remote, skill: AgentSkill, *, repeatable: bool) -> Any:
         return await call.run(text, data)
 
     return run
-
-
-def _origin(url: str) -> tuple[str, str, int] | None:
-    """Parsed by the library that will connect, so that the two cannot disagree."""
-    try:
-        parsed = httpx2.URL(url)
-    except httpx2.InvalidURL:
-        return None
-    default_port = {"http": 80, "https": 443}.get(parsed.scheme)
-    if not (default_port and parsed.host):
-        return None
-    return parsed.scheme, parsed.host, parsed.port or default_port
 
 
 def _invalid(message: str) -> ReachError:

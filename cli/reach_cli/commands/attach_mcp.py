@@ -51,6 +51,10 @@ async def attach_mcp(
     if not (is_url or shutil.which(server[0])):
         raise options.invalid(f"there is no command {server[0]!r}")
     headers = dict(map(_header, header or ()))
+    if is_url:
+        from reach_agents.urls import check_url  # slow, and --help needs none
+
+        check_url(server[0], "a --header" if headers else "")
     check_name("prefix", f"{prefix}tool")
     for caller in allow or ():
         check_name("allowed caller", caller, pattern=True)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from reach_gateway.mcp import questions, tools
 from reach_gateway.mcp.catalogue import Catalogue
+from reach_gateway.mcp.submission import Submission
 from reach_gateway.mesh import LONG_POLL_MS, Mesh
 from reach_model.mcp_results import RESULT_IN_CHUNKS
 from reach_server import logs
@@ -58,11 +59,11 @@ class Call:
             idempotency_key=str(meta.get("agentreach/idempotency_key") or ""),
             traceparent=str(meta.get("traceparent") or headers.get("traceparent", "")),
         )
+        submission = Submission(self.mesh, request, self.token())
         try:
-            task = await self.mesh.submit(request, self.token())
+            task = await submission.task()
         except asyncio.CancelledError:
-            request.wait_ms = 0
-            self._cancel_soon(request)
+            self._cancel_soon(submission.reply)
             raise
         return await self._to_the_end(task)
 
@@ -216,15 +217,12 @@ class Call:
         cancelled: Task = (await self.mesh.call(request, self.token())).task
         return cancelled
 
-    def _cancel_soon(self, what: Task | executor_pb2.SubmitRequest) -> None:
+    def _cancel_soon(self, what: Task | Awaitable[Task]) -> None:
         """In a task of its own, since the request's is being cancelled."""
 
         async def cancel() -> None:
             try:
-                # A request that is sent again under its key names the task that it started.
-                task = (
-                    what if isinstance(what, Task) else await self.mesh.submit(what, self.token())
-                )
+                task = what if isinstance(what, Task) else await what
                 await self._cancel(task, "the MCP client gave up the call")
             except ReachError as error:
                 logs.warning("mcp_cancel_failed", reason=error.reason, message=error.message)

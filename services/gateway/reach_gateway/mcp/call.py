@@ -10,6 +10,7 @@ from typing import Any
 
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
+from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import ServerMessageMetadata
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
@@ -56,14 +57,15 @@ class Call:
             skill=skill.name,
             payload_json=jsontext.dumps(payload, "input"),
             wait_ms=FIRST_WAIT_WATCHED_MS if watched else FIRST_WAIT_MS,
-            idempotency_key=str(meta.get("agentreach/idempotency_key") or ""),
+            idempotency_key=self._callers_key(),
             traceparent=str(meta.get("traceparent") or headers.get("traceparent", "")),
         )
         submission = Submission(self.mesh, request, self.token())
         try:
             task = await submission.task()
-        except asyncio.CancelledError:
-            self._cancel_soon(submission.reply)
+        except asyncio.CancelledError as why:
+            if self._ends_its_task(why):
+                self._cancel_soon(submission.reply)
             raise
         return await self._to_the_end(task)
 
@@ -86,8 +88,8 @@ class Call:
     async def _to_the_end(self, task: Task) -> Result:
         try:
             return await self._follow(task)
-        except (asyncio.CancelledError, MCPError):
-            if self.cancels_its_task:
+        except (asyncio.CancelledError, MCPError) as why:
+            if self._ends_its_task(why):
                 self._cancel_soon(task)
             raise
         except ReachError as error:
@@ -216,6 +218,19 @@ class Call:
         request = executor_pb2.CancelTaskRequest(task_id=task.task_id, reason=reason)
         cancelled: Task = (await self.mesh.call(request, self.token())).task
         return cancelled
+
+    def _callers_key(self) -> str:
+        meta: dict[str, Any] = dict(self.ctx.meta or {})
+        return str(meta.get("agentreach/idempotency_key") or "")
+
+    def _ends_its_task(self, why: BaseException) -> bool:
+        """A client with a key may be back for the result, unless it has said that it gives up."""
+        if self._callers_key() and isinstance(why, asyncio.CancelledError | ConnectionClosedError):
+            # The SDK has no public way to this. It is never set over HTTP from 2026-07-28, where
+            # a cancel is only a closed stream.
+            said_so = self.ctx.session._request_outbound.cancel_requested.is_set()
+            return self.cancels_its_task and said_so
+        return self.cancels_its_task
 
     def _cancel_soon(self, what: Task | Awaitable[Task]) -> None:
         """In a task of its own, since the request's is being cancelled."""

@@ -26,7 +26,7 @@ class _Relayed(Peers):
 
 
 async def serve_stdio(registry: grpc.aio.Channel, token: Callable[[], str]) -> None:
-    """Returns once the client has closed the input, and its open calls are cancelled."""
+    """Returns once the input is closed, and its open calls without a key are cancelled."""
     server = MeshServer(Mesh(_Relayed(registry)), lambda _: token())
 
     async def announce_changes(ctx: Context, _: types.NotificationParams) -> None:

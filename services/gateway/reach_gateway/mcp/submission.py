@@ -16,6 +16,8 @@ class Submission(Mesh):
         super().__init__(mesh.peers)
         self._given_up = False
         self.reply = asyncio.create_task(self.submit(request, token))
+        # After a disconnect nobody may await it, and asyncio would log its error as overlooked.
+        self.reply.add_done_callback(lambda reply: reply.cancelled() or reply.exception())
 
     async def task(self) -> Task:
         try:

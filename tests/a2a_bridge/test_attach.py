@@ -21,6 +21,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 
 from agent_reach_sdk import AsyncAgent, ReachError
+from reach_agents.a2a import results
 from reach_agents.a2a.remote import find, http_client, offer
 from tests.support.stage import name
 from tests.support.waiting import eventually, until
@@ -206,6 +207,35 @@ async def test_large_integers_are_refused_both_ways(attached, remote):
         assert (await failure(await call("echo", {"data": [2**53 + 1]}))).reason == "INVALID_INPUT"
         assert remote.messages == []
         assert (await failure(await call("big"))).reason == "INVALID_OUTPUT"
+
+
+@both_ways
+async def test_artifacts_past_the_limit_fail_the_task(attached, remote, monkeypatch):
+    monkeypatch.setattr(results, "MAX_ARTIFACT_BYTES", 1000)
+    async with attached(read_only=["*"]) as call:
+        assert await (await call("echo", {"text": "x" * 900})).wait_result()
+        error = await failure(await call("echo", {"text": "x" * 1000}))
+    assert (error.reason, len(remote.messages)) == ("TOO_LARGE", 2)
+    assert "limit of 1,000 bytes of artifacts" in error.message
+
+
+@pytest.mark.parametrize(
+    ("ids", "size", "append", "limit"),
+    [
+        ("aaaa", 16 << 20, True, "67,108,864 bytes"),
+        ("abcd", 16 << 20, False, "67,108,864 bytes"),
+        (range(1001), 0, False, "1,000 artifacts"),
+    ],
+)
+async def test_artifacts_count_together_and_a_replaced_one_once(ids, size, append, limit):
+    gathered, parts = results.Results(None), [Part(raw=bytes(size))]
+    *fitting, last = [types.Artifact(artifact_id=str(each), parts=parts) for each in ids]
+    for _ in range(4):
+        await gathered.replace(fitting[:1])
+    for artifact in fitting[1:]:
+        await gathered.update(types.TaskArtifactUpdateEvent(artifact=artifact, append=append))
+    with pytest.raises(ReachError, match=limit):
+        await gathered.update(types.TaskArtifactUpdateEvent(artifact=last, append=append))
 
 
 async def test_a_context_belongs_to_one_caller_and_session(mesh, attached):

@@ -10,17 +10,22 @@ from a2a.types import Artifact, Part, TaskArtifactUpdateEvent
 
 from agent_reach_sdk import AsyncTaskContext, ReachError
 from agentreach.v1.agent_pb2 import Report
-from agentreach.wire.limits import MAX_CHUNK_BYTES
+from agentreach.wire.limits import MAX_CHUNK_BYTES, MIB
 from agentreach.wire.transfers import local_name
 from reach_model.a2a_parts import texts_of, values_of
 
 MAX_CHUNK_CHARS = MAX_CHUNK_BYTES // 4
+# They are all held in memory until the task ends.
+MAX_ARTIFACT_BYTES = 64 * MIB
+MAX_ARTIFACTS = 1000
 
 
 class Results:
     def __init__(self, ctx: AsyncTaskContext) -> None:
         self._ctx = ctx
         self._artifacts: dict[str, Artifact] = {}
+        self._sizes: dict[str, int] = {}
+        self._total_bytes = 0
         self._emitted: list[str] = []
         self._file_names: set[str] = set()
 
@@ -28,17 +33,20 @@ class Results:
         artifact = event.artifact
         known = self._artifacts.get(artifact.artifact_id)
         if known is None:
-            self._artifacts[artifact.artifact_id] = artifact
+            self._keep(artifact)
             text = _text(artifact)
             await self._emit(f"\n{text}" if text and self._emitted else text)
         elif event.append:
+            added = Artifact(parts=artifact.parts).ByteSize()
+            self._count(artifact.artifact_id, self._sizes[artifact.artifact_id] + added)
             known.parts.extend(artifact.parts)
             await self._emit(_text(artifact))
         else:
             await self.replace([artifact])
 
     async def replace(self, artifacts: Iterable[Artifact]) -> None:
-        self._artifacts |= {each.artifact_id: each for each in artifacts}
+        for artifact in artifacts:
+            self._keep(artifact)
         text, shown = _joined(self._artifacts.values()), "".join(self._emitted)
         if not text.startswith(shown):
             self._ctx._report(Report(retracted=len(self._emitted)), 0)
@@ -55,6 +63,18 @@ class Results:
             "data": next((value for each in described for value in each["data"]), None),
             "artifacts": described,
         }
+
+    def _keep(self, artifact: Artifact) -> None:
+        self._count(artifact.artifact_id, artifact.ByteSize())
+        self._artifacts[artifact.artifact_id] = artifact
+
+    def _count(self, artifact_id: str, size: int) -> None:
+        self._total_bytes += size - self._sizes.get(artifact_id, 0)
+        self._sizes[artifact_id] = size
+        if self._total_bytes > MAX_ARTIFACT_BYTES:
+            raise _too_large(f"{MAX_ARTIFACT_BYTES:,} bytes of artifacts")
+        if len(self._sizes) > MAX_ARTIFACTS:
+            raise _too_large(f"{MAX_ARTIFACTS:,} artifacts")
 
     async def _describe(self, artifact: Artifact) -> dict[str, Any]:
         try:
@@ -85,6 +105,11 @@ class Results:
             self._emitted.append(chunk := text[start : start + MAX_CHUNK_CHARS])
             self._ctx.emit(chunk)
             await self._ctx.drain()
+
+
+def _too_large(limit: str) -> ReachError:
+    message = f"the agent sent more than the limit of {limit}; it may have done its work"
+    return ReachError("TOO_LARGE", message)
 
 
 def _text(artifact: Artifact) -> str:

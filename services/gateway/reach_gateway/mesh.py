@@ -23,6 +23,7 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id
 from agentreach.wire.retry import is_outage, through_outages
 from agentreach.wire.status import reach_errors
+from reach_gateway.sessions import Sessions
 from reach_server.peers import Peers
 
 RPC_TIMEOUT_S = 30.0  # beyond any wait that the request asks for
@@ -48,6 +49,7 @@ METHODS: dict[str, tuple[str, MethodDescriptor]] = {
 class Mesh:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
+        self.sessions = Sessions()
 
     async def call(self, request: Message, token: str, timeout_s: float = RPC_TIMEOUT_S) -> Any:
         """Tries other replicas while one is away. Raises ReachError."""
@@ -71,7 +73,8 @@ class Mesh:
         try:
             response: executor_pb2.SubmitResponse = await self.call(request, token)
         except ReachError as error:
-            if is_outage(error) and request.idempotency_key:
+            in_doubt = is_outage(error) or "accepted" in error.details
+            if in_doubt and request.idempotency_key:
                 error.details["idempotency_key"] = request.idempotency_key
                 error.message += "; the call may have been accepted, so repeat it with its key"
             raise
@@ -106,9 +109,17 @@ class Mesh:
 
     async def _send(self, request: Message, token: str, timeout_s: float) -> Any:
         service, method = METHODS[request.DESCRIPTOR.name]
-        with reach_errors(f"the {service}"):
-            rpc = self.rpc(service, method)
-            return await rpc(request, metadata=bearer(token), timeout=timeout_s)
+        channel = self.peers.pick(service)
+
+        async def unary() -> Any:
+            with reach_errors(f"the {service}"):
+                rpc = _callable(channel, method)
+                return await rpc(request, metadata=bearer(token), timeout=timeout_s)
+
+        if not isinstance(request, executor_pb2.SubmitRequest):
+            return await unary()
+        with self.sessions.for_submit(request, token, channel) as session:
+            return await (session.submit(request, timeout_s) if session else unary())
 
 
 def _could_settle_another_wait(request: Message) -> bool:

@@ -14,6 +14,7 @@ class Submission(Mesh):
 
     def __init__(self, mesh: Mesh, request: SubmitRequest, token: str) -> None:
         super().__init__(mesh.peers)
+        self.sessions = mesh.sessions
         self._given_up = False
         self.reply = asyncio.create_task(self.submit(request, token))
         # After a disconnect nobody may await it, and asyncio would log its error as overlooked.

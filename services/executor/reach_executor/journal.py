@@ -15,6 +15,7 @@ from reach_server.sql import Database
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
 FEW_ITEMS = 24
+FEW_TASKS = 3
 GATHER_S = 0.002
 
 # The writes of one list are committed together. A callback runs once all before it is durable.
@@ -97,8 +98,9 @@ class Journal:
         """
         return (
             self._database.is_sqlite
-            and items < FEW_ITEMS < len(owner.live)
-            and began - self._idle_since < time.monotonic() - began
+            and 1 < items < FEW_ITEMS  # A lone caller fills one item, and would only be slowed.
+            and len(owner.live) > FEW_TASKS
+            and began - self._idle_since < 3 * (time.monotonic() - began)
         )
 
     async def _commit(

@@ -222,6 +222,16 @@ async def test_questions_are_input_required(connect, streaming):
         await send(client, "4", task_id=task.id)
 
 
+async def test_an_answer_that_is_sent_again_does_not_answer_the_next_question(connect):
+    client = await connect("report")
+    task = await send(client, "go")
+    for _ in range(2):
+        task = await send(client, "Q2", task_id=task.id, message_id="first")
+        assert task.status.message.parts[0].text == "Copies?"
+    for _ in range(2):
+        assert value(await send(client, "3", task_id=task.id, message_id="second")) == ["Q2", 3]
+
+
 async def test_cancel_ends_a_waiting_task_and_others_cannot_see_it(mesh, connect, http):
     client = await connect("report")
     task = await send(client, "go")

@@ -125,7 +125,7 @@ class Mesh:
 def _could_settle_another_wait(request: Message) -> bool:
     """If only the reply was lost, the task may be at its next question or approval by now."""
     if isinstance(request, executor_pb2.AnswerRequest):
-        return not request.question_id
+        return not (request.question_id or request.idempotency_key)
     return isinstance(request, executor_pb2.DecideRequest)
 
 

@@ -843,6 +843,7 @@ class AnswerRequest(_message.Message):
     TASK_ID_FIELD_NUMBER: _builtins.int
     ANSWER_JSON_FIELD_NUMBER: _builtins.int
     QUESTION_ID_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """A task that shows the question."""
     answer_json: _builtins.str
@@ -850,16 +851,19 @@ class AnswerRequest(_message.Message):
     """Needed when it shows several. It also keeps a resend from answering the
     next question.
     """
+    idempotency_key: _builtins.str
+    """An answer under a key that this task has taken before changes nothing."""
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         answer_json: _builtins.str = ...,
         question_id: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_json", b"answer_json", "question_id", b"question_id", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_json", b"answer_json", "idempotency_key", b"idempotency_key", "question_id", b"question_id", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

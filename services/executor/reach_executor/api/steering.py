@@ -76,12 +76,14 @@ class Steering:
             return await peer.stub.Answer(request, metadata=peer.metadata, timeout=PEER_TIMEOUT_S)
 
         caller, patience = asker.caller, Patience()
+        key = questions.answer_key(caller.subject, request.idempotency_key)
         while True:
             found = await self._lookup.visible(request.task_id, asker)
             if not (caller.has_role("admin") or await self._lookup.is_caller(found.task, asker)):
                 raise ReachError("PERMISSION_DENIED", "only the task's caller may answer it")
             closed = request.question_id and request.question_id not in found.task.question_ids
-            if closed and await self._has_that_answer(request, asker):
+            is_resend = key in found.task.answer_keys
+            if is_resend or (closed and await self._has_that_answer(request, asker)):
                 await self._journal.flush()
                 task = found.committed if isinstance(found, Live) else None
                 return messages.task_message(task or await self._with_output(found.task, asker))
@@ -89,6 +91,9 @@ class Steering:
             questions.check_answer(wait, request.answer_json)
             if isinstance(found, Live):
                 answered = inputs.Answered(caller.subject, request.answer_json)
+                if key:
+                    # The key goes first, so that no crash leaves an answer that could be repeated.
+                    self._apply(found, inputs.TookAnswer(key))
                 await self._commit(self._engine.live[wait.task_id], answered)
                 return messages.task_message(found.committed or found.task)
             if reply := await self._lookup.at_owner(found, asker, ask):
@@ -109,12 +114,15 @@ class Steering:
         return task if task.output_json else await self._lookup.with_output(task, asker)
 
     async def _commit(self, live: Live, happening: inputs.Input) -> None:
+        self._apply(live, happening)
+        await self._journal.flush()
+
+    def _apply(self, live: Live, happening: inputs.Input) -> None:
         if problem := self._journal.problem:
             raise problem
         if self._engine.stopped:
             raise ReachError("UNAVAILABLE", "this replica is shutting down", retryable=True)
         self._engine.apply(live, happening)
-        await self._journal.flush()
 
 
 def _knows_of(task: Task, person: Caller) -> bool:

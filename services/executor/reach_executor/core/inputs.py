@@ -133,6 +133,10 @@ class Answered(Input, frozen=True):
     answer_json: str
 
 
+class TookAnswer(Input, frozen=True):
+    key: bytes
+
+
 class Settled(Input, frozen=True):
     """An agent reported what a person would otherwise have to confirm."""
 

@@ -1,9 +1,11 @@
 """A handler's question to its callers. It is a child task, whose output is the answer."""
 
+from hashlib import blake2b
+
 from agentreach.v1 import executor_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MAX_PAYLOAD_BYTES, MAX_QUESTION_BYTES, check_size
+from agentreach.wire.limits import MAX_KEY_CHARS, MAX_PAYLOAD_BYTES, MAX_QUESTION_BYTES, check_size
 from reach_executor.core import inputs
 from reach_executor.core.task import Question, Task, Wait
 from reach_model.schemas import compile_schema
@@ -59,6 +61,13 @@ def find_open(task: Task, question_id: str) -> Wait:
         ids = ", ".join(wait.task_id for wait in waits[:10])
         raise ReachError("INVALID_ARGUMENT", f"several questions are open; name one of {ids}")
     return waits[0]
+
+
+def answer_key(subject: str, key: str) -> bytes:
+    """Empty without a key. One caller's keys mean nothing for another."""
+    if len(key) > MAX_KEY_CHARS:
+        raise ReachError("TOO_LARGE", f"idempotency_key is over {MAX_KEY_CHARS} characters")
+    return blake2b(f"{subject}\0{key}".encode(), digest_size=16).digest() if key else b""
 
 
 def check_answer(wait: Wait, answer_json: str) -> None:

@@ -194,6 +194,7 @@ class Task(Struct, array_like=True, gc=False):
     files: tuple[File, ...] = ()  # passed by its caller
     attachments: tuple[File, ...] = ()
     answered_by: str = ""  # of a question
+    answer_keys: tuple[bytes, ...] = ()  # of the latest answers that were sent to this task
 
     @property
     def state(self) -> int:

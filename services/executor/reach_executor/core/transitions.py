@@ -48,6 +48,7 @@ from reach_executor.core.task import (
 from reach_model.decision import Grant
 
 MAX_STREAMED_CHARS = 256 * MIB
+MAX_ANSWER_KEYS = 100
 NEVER = 2**62
 
 
@@ -204,6 +205,10 @@ def _answered(change: Change, answered: inputs.Answered) -> None:
         change.task.output_json, change.task.answered_by = answered.answer_json, answered.by
         end(change, SUCCEEDED, None)
         change.records[-1].detail = f"answered by {answered.by}"
+
+
+def _took_answer(change: Change, took: inputs.TookAnswer) -> None:
+    change.task.answer_keys = (*change.task.answer_keys, took.key)[-MAX_ANSWER_KEYS:]
 
 
 def _settled(change: Change, settled: inputs.Settled) -> None:
@@ -409,6 +414,7 @@ _HANDLERS: dict[type[inputs.Input], Callable[[Change, Any], None]] = {
     inputs.Cancel: _cancel,
     inputs.Decided: _decided,
     inputs.Answered: _answered,
+    inputs.TookAnswer: _took_answer,
     inputs.WaitsBelow: _waits_below,
     inputs.Called: _called,
     inputs.Settled: _settled,

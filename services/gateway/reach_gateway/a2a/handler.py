@@ -178,13 +178,20 @@ class Handler(RequestHandler):
         if message.context_id not in ("", task.session_id or task.task_id):
             raise ReachError("INVALID_ARGUMENT", "the task is in another context")
         asked = [each for each in task.questions if question_id in ("", each.question_id)]
+        if await self._is_resend(message, "-", "null"):  # by its id alone; no question is "-"
+            return await self._get(task.task_id)
         if not asked and question_id:
-            return task if await self._was_answered(question_id, message) else _not_waiting()
+            # The schema is gone, so both readings of the text are tried.
+            for schema_json in ("true", "false"):
+                answer_json = jsontext.dumps(answer_of(message, schema_json))
+                if await self._is_resend(message, question_id, answer_json):
+                    return task
         question = asked[0] if asked else _not_waiting()
         task = await self._task(
             executor_pb2.AnswerRequest(
                 task_id=task.task_id,
                 question_id=question.question_id,
+                idempotency_key=message.message_id,
                 answer_json=jsontext.dumps(answer_of(message, question.schema_json)),
             )
         )
@@ -192,19 +199,21 @@ class Handler(RequestHandler):
             task.questions.remove(question)
         return task
 
-    async def _was_answered(self, question_id: str, message: types.Message) -> bool:
-        """Whether this is a resend. The schema is gone, so both readings of the text are tried."""
-        for schema_json in ("true", "false"):
-            answer_json = jsontext.dumps(answer_of(message, schema_json))
-            request = executor_pb2.AnswerRequest(
-                task_id=message.task_id, question_id=question_id, answer_json=answer_json
-            )
-            try:
-                return bool(await self._task(request))
-            except ReachError as error:
-                if error.reason != "NOT_WAITING":
-                    raise
-        return False
+    async def _is_resend(self, message: types.Message, closed_id: str, answer_json: str) -> bool:
+        """The executor takes an answer to a question that is not open only if it has had it."""
+        request = executor_pb2.AnswerRequest(
+            task_id=message.task_id,
+            question_id=closed_id,
+            answer_json=answer_json,
+            idempotency_key=message.message_id,
+        )
+        try:
+            await self._task(request)
+        except ReachError as error:
+            if error.reason != "NOT_WAITING":
+                raise
+            return False
+        return True
 
     async def _settled(self, task: Task) -> Task:
         """Waits until it ends or needs somebody, or the client has gone."""

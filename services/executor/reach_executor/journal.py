@@ -14,6 +14,7 @@ from reach_server.sql import Database
 
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
+MAX_COMMIT_ITEMS = 512
 FEW_ITEMS = 24
 FEW_TASKS = 3
 GATHER_S = 0.002
@@ -34,7 +35,7 @@ class Journal:
     def __init__(self, database: Database, owner_id: str) -> None:
         self._database = database
         self._owner_id = owner_id
-        self._queue: Batcher[_Item] = Batcher()
+        self._queue: Batcher[_Item] = Batcher(max_items=MAX_COMMIT_ITEMS)
         self._beat = 0
         self._beat_due = False
         self._closed = False

@@ -36,7 +36,8 @@ DEFAULT_TOP_K = 5
 DEFAULT_HEARTBEAT_MS = 15_000
 HEARTBEATS_PER_LEASE = 3
 
-BATCH_ITEMS = 512
+# Few enough that a burst splits, and caller, executor and agent work on its parts at once.
+BATCH_ITEMS = 128
 BATCH_BYTES = 1 * MIB  # a larger item travels alone
 # An audit record holds a payload and an output; the rest is headroom.
 MAX_MESSAGE_BYTES = 2 * MAX_PAYLOAD_BYTES + 16 * MIB

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psycopg
 
@@ -89,6 +89,13 @@ class Etcd:
         return b'"true"' in (ask_http(self._health[member], "/health") or b"")
 
 
+def as_nobody() -> list[str]:
+    """A command's prefix. Popen's `user` would fork this process, which gRPC can crash."""
+    nobody = pwd.getpwnam("nobody")
+    ids = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups"]
+    return [shutil.which("setpriv") or "setpriv", *ids]
+
+
 class Postgres:
     def __init__(self, directory: Path) -> None:
         self._directory = Path(directory)
@@ -98,26 +105,26 @@ class Postgres:
     def __enter__(self) -> Self:
         with ExitStack() as undo:
             programs, home = find("postgres").parent, self._directory
-            account: dict[str, Any] = {}
+            account: list[str] = []
             if os.geteuid() == 0:
                 # PostgreSQL refuses to run as root, and no other user may be able to reach the
                 # checkout or `directory`.
                 nobody = pwd.getpwnam("nobody")
                 home = Path(undo.enter_context(tempfile.TemporaryDirectory("-pg", dir="/tmp")))
                 os.chown(home, nobody.pw_uid, nobody.pw_gid)
-                account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "cwd": home}
+                account = as_nobody()
                 if programs.is_relative_to(TOOLS):
                     shutil.copytree(programs.parent, home / "programs", symlinks=True)
                     programs = home / "programs" / "bin"
             data = f"--pgdata={home}/data"
             options = ["--username=reach", "--auth=trust", "--encoding=UTF8", "--locale=C"]
-            initdb: list[str | Path] = [programs / "initdb", data, "--no-sync", *options]
-            subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **account)
+            initdb: list[str | Path] = [*account, programs / "initdb", data, "--no-sync", *options]
+            subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=home)
             command = [f"{programs}/postgres", "-D", f"{home}/data", "-h", "127.0.0.1", "-k", ""]
             command += ["-p", str(self.port), "--max_connections=300", "--fsync=on"]
             # SIGQUIT is a crash to its clients and its data, but frees its shared memory.
             self._server = Daemon(
-                command, self._directory / "postgres.log", signal.SIGQUIT, **account
+                [*account, *command], self._directory / "postgres.log", signal.SIGQUIT, cwd=home
             )
             undo.callback(self.stop)
             self.start()

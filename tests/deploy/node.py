@@ -22,6 +22,7 @@ from tests.support.certificates import ask
 from tests.support.waiting import until
 from tools.daemons import Daemon, accepts, ask_http
 from tools.programs import TOOLS, find
+from tools.servers import as_nobody
 
 NAMESPACE = "agent-reach"
 LOOPBACK = "127.0.0.1"
@@ -64,7 +65,8 @@ class Pod:
         options["env"] |= self.env
         if self.workload == "postgres":
             stop_signal = signal.SIGQUIT  # frees its shared memory
-        self.daemon = Daemon(self.command, self.log, stop_signal, cwd=self.root, **options)
+        command = [*options.pop("prefix", ()), *self.command]
+        self.daemon = Daemon(command, self.log, stop_signal, cwd=self.root, **options)
         self.daemon.start()
 
     def wait_ready(self):
@@ -208,7 +210,7 @@ class Node:
         return f"{LOOPBACK}:{pod.port(entry.get('targetPort', entry['port']))}"
 
     def image(self, pod):
-        """What the pod's image would give its process, as options of Popen."""
+        """What the pod's image would give its process, as options of Popen and a `prefix`."""
         name = pod.container["image"].rpartition("/")[2].partition(":")[0]
         if name == "agent-reach":
             # The one variable that the manifests do not hold: the tests download no model.
@@ -219,7 +221,7 @@ class Node:
         programs, account = find(name).parent, {}
         if name == "postgres" and os.geteuid() == 0:
             # It refuses to run as root, and no other user may be able to reach the checkout.
-            account = {"user": "nobody"}
+            account = {"prefix": as_nobody()}
             if programs.is_relative_to(TOOLS):
                 if not (pod.root / "image").exists():
                     shutil.copytree(programs.parent, pod.root / "image", symlinks=True)

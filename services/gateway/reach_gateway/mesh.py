@@ -96,16 +96,13 @@ class Mesh:
 
     async def stream(self, request: Message, token: str) -> AsyncGenerator[Any]:
         service, method = METHODS[request.DESCRIPTOR.name]
-        call = self.rpc(service, method)(request, metadata=bearer(token))
+        call = _callable(self.peers.pick(service), method)(request, metadata=bearer(token))
         try:
             with reach_errors(f"the {service}"):
                 async for response in call:
                     yield response
         finally:
             call.cancel()
-
-    def rpc(self, service: str, method: MethodDescriptor) -> Any:
-        return _callable(self.peers.pick(service), method)
 
     async def _send(self, request: Message, token: str, timeout_s: float) -> Any:
         service, method = METHODS[request.DESCRIPTOR.name]

@@ -10,11 +10,11 @@ from a2a.types import Artifact, Part, TaskArtifactUpdateEvent
 
 from agent_reach_sdk import AsyncTaskContext, ReachError
 from agentreach.v1.agent_pb2 import Report
-from agentreach.wire.limits import MAX_CHUNK_BYTES, MIB
+from agentreach.wire.limits import MIB
 from agentreach.wire.transfers import local_name
+from reach_agents.chunks import chunks_of
 from reach_model.a2a_parts import texts_of, values_of
 
-MAX_CHUNK_CHARS = MAX_CHUNK_BYTES // 4
 # They are all held in memory until the task ends.
 MAX_ARTIFACT_BYTES = 64 * MIB
 MAX_ARTIFACTS = 1000
@@ -101,8 +101,8 @@ class Results:
             return (await self._ctx.attach(path, name)).name
 
     async def _emit(self, text: str) -> None:
-        for start in range(0, len(text), MAX_CHUNK_CHARS):
-            self._emitted.append(chunk := text[start : start + MAX_CHUNK_CHARS])
+        for chunk in chunks_of(text):
+            self._emitted.append(chunk)
             self._ctx.emit(chunk)
             await self._ctx.drain()
 

@@ -7,7 +7,8 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.operations import DEFAULT_OPERATION
 from reach_agents.host.frames import Frame
-from reach_agents.host.pool import Pool, Process
+from reach_agents.host.pool import Pool
+from reach_agents.host.process import Process
 from reach_agents.host.tree import Code, Entry, Tree
 from reach_model.skills import check_agent
 

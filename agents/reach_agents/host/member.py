@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from agent_reach_sdk import AsyncAgent, AsyncTaskContext, ReachError
+from agent_reach_sdk import AsyncTaskContext, ReachError
 from agent_reach_sdk._handlers import Handler
 from agentreach.v1 import common_pb2
 from agentreach.wire.credentials import Target
-from agentreach.wire.retry import is_outage
 from reach_agents.host.catalogue import Offer
 from reach_agents.host.pool import Pool
 from reach_agents.host.relay import Relay
+from reach_agents.member import ChangingAgent
 
 OUTAGE_TIMEOUT_S = 10.0
 
@@ -32,57 +32,37 @@ class _InWorker(Handler):
         return await relay.run(self._pool, offer.code, offer.operation, call["payload_json"])
 
 
-class Member(AsyncAgent):
+class Member(ChangingAgent[Offer]):
     def __init__(self, agent_id: str, target: Target, pool: Pool, workers: int) -> None:
         super().__init__(agent_id, max_concurrency=workers, outage_timeout=OUTAGE_TIMEOUT_S)
-        self.offers: dict[str, Offer] = {}
         self._target = target
         self._pool = pool
-        self._declared: dict[str, Offer] = {}
+        self._settled = False
 
     async def offer(self, wanted: dict[str, Offer]) -> list[str]:
         """Returns why the mesh refused some. Raises if it cannot be reached or joined."""
-        if wanted == self.offers and self._declared is self.offers:
+        if wanted == self.offers and self._settled:
             return []
-        if self._calls is None:
-            await self._connect(self._target)
-        if not await self._try(wanted):
-            return []
-        # One skill that is refused must hold back no other, nor another's narrower callers.
+        self._settled = False
+        if not self.connected:
+            await self.join(self._target)
+        problems = await self._offer_singly(wanted) if await self._try(wanted) else []
+        self._settled = True
+        return problems
+
+    async def _offer_singly(self, wanted: dict[str, Offer]) -> list[str]:
+        """One skill that is refused must hold back no other, nor another's narrower callers."""
         kept = {name: offer for name, offer in wanted.items() if self.offers.get(name) == offer}
         if (kept != self.offers or not kept) and (refusal := await self._try(kept)):
             raise refusal
         problems = []
         for name in sorted(wanted.keys() - kept.keys()):
-            if refusal := await self._try(self.offers | {name: wanted[name]}):
+            if refusal := await self._try({**self.offers, name: wanted[name]}):
                 problems.append(f"{wanted[name].folder}: {refusal}")
-        self._declared = self.offers
         return problems
 
-    def hurry(self) -> None:
-        if self._serving is not None:
-            self._serving.hurried = True
+    def _skill_of(self, offer: Offer) -> common_pb2.Skill:
+        return offer.skill
 
-    async def _try(self, offers: dict[str, Offer]) -> ReachError | None:
-        self._declared = dict(offers)
-        # New names first, since a dispatch may overtake the registry's reply.
-        self._handlers.update(self._handlers_of(offers))
-        try:
-            await self.register()
-        except ReachError as error:
-            self._handlers.update(self._handlers_of(self.offers))
-            if is_outage(error):
-                raise
-            return error
-        self.offers = self._declared
-        for name in self._handlers.keys() - offers.keys():
-            del self._handlers[name]
-        return None
-
-    def _handlers_of(self, offers: dict[str, Offer]) -> dict[str, Handler]:
-        return {name: _InWorker(self._pool, offer) for name, offer in offers.items()}
-
-    def _describe(self, *, ready: bool) -> common_pb2.Agent:
-        agent = super()._describe(ready=ready)
-        agent.skills.extend(offer.skill for offer in self._declared.values())
-        return agent
+    def _handler_of(self, offer: Offer) -> Handler:
+        return _InWorker(self._pool, offer)

@@ -11,7 +11,8 @@ from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from reach_agents.host import frames
 from reach_agents.host.frames import Frame, pack
-from reach_agents.host.pool import Pool, Process, outcome
+from reach_agents.host.pool import Pool
+from reach_agents.host.process import Process, outcome
 from reach_agents.host.tree import Code
 
 _FACTS = ("task_id", "attempt", "caller", "origin", "context", "traceparent", "trace_id")

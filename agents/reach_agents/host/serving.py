@@ -13,7 +13,8 @@ from agentreach.wire.errors import ReachError
 from reach_agents.host.catalogue import Catalogue, Inspector, Offer
 from reach_agents.host.member import Member
 from reach_agents.host.pool import Pool
-from reach_agents.host.tree import Snapshot, Tree, snapshot
+from reach_agents.host.snapshot import Snapshot, snapshot
+from reach_agents.host.tree import Tree
 
 POLL_S = 0.25
 POLL_SHARE = 0.02  # of a core, so that a large tree is polled less often

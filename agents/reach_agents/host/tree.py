@@ -1,8 +1,6 @@
 """What a folder of skills means: who offers each one, under which name, and to whom."""
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,42 +8,16 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.operations import local_name, operation_name
 from reach_agents.host.files import NOBODY, Sharing, read_manifest, read_sharing
+from reach_agents.host.snapshot import MANIFESTS, SHARING, Snapshot
 from reach_model.manifest import SkillDocument
 
 DEFAULT_MAX_ITERATIONS = 20
-MAX_DEPTH = 10  # also ends a loop of symbolic links
-MANIFESTS = ("skill.yaml", "skill.yml", "config.json")
 HANDLER = "handler.py"
-SHARING = "callable.json"
 _PLACES = {
     "agents": "agents/AGENT/ or agents/AGENT/tools/TOOL/",
     "tools": "tools/TOOL/",
     "toolsets": "toolsets/CATEGORY/TOOL/",
 }
-
-# Each file that matters, and what changes when it is saved.
-Snapshot = dict[Path, tuple[int, ...]]
-
-
-def snapshot(root: Path) -> Snapshot:
-    """Leaves out data files, so that a handler which writes one does not reload itself."""
-    found: Snapshot = {}
-    for folder, folders, files in os.walk(root, followlinks=True):
-        deep = folder.count(os.sep) - str(root).count(os.sep) >= MAX_DEPTH
-        skipped = deep or "pyvenv.cfg" in files
-        folders[:] = [] if skipped else [each for each in folders if _is_source_folder(each)]
-        for name in files:
-            if name.lower() in (*MANIFESTS, SHARING) or (name.endswith(".py") and name[0] != "."):
-                path = Path(folder, name)
-                found[path] = ()  # A dangling link still counts, and fails when it is read.
-                with suppress(OSError):
-                    about = path.stat()
-                    found[path] = (about.st_mtime_ns, about.st_ctime_ns, about.st_size)
-    return found
-
-
-def _is_source_folder(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__pycache__", "node_modules")
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from agent_reach_sdk import AsyncAgent, AsyncTaskContext, ReachError
-from agent_reach_sdk._handlers import Handler
-from agentreach.v1 import common_pb2
+from agent_reach_sdk import ReachError
 from agentreach.wire.credentials import Target
-from agentreach.wire.retry import is_outage
 from agentreach.wire.tasks import first_to_end
-from reach_agents.mcp.calling import call_tool
+from reach_agents.mcp.member import Member
 from reach_agents.mcp.skills import Terms, skill_of
 from reach_agents.mcp.upstream import Transport, Upstream
 
@@ -21,79 +18,6 @@ START_TIMEOUT_S = 120.0  # `npx` and `uvx` download the server first
 POLL_S = 15.0  # for a server that tells nobody of changes
 FIRST_PAUSE_S = 0.2
 LONGEST_PAUSE_S = 10.0
-
-Skills = dict[str, common_pb2.Skill]
-
-
-class _Tool(Handler):
-    """Passes the payload whole, so that a tool may have an argument called `ctx`."""
-
-    def __init__(self, member: "_Member", tool: str) -> None:
-        super().__init__(self._run, "tool", {})
-        self._member = member
-        self._tool = tool
-
-    def call(self, context: Any, payload_json: str) -> Any:
-        return self._run(context, arguments=self._parse(payload_json or "{}"))
-
-    async def _run(self, ctx: AsyncTaskContext, **call: Any) -> Any:
-        return await call_tool(self._member.upstream, self._tool, ctx, call["arguments"])
-
-
-class _Member(AsyncAgent):
-    """An agent whose skills can be taken away again."""
-
-    def __init__(self, agent_id: str, terms: Terms) -> None:
-        super().__init__(agent_id)
-        self.upstream: Upstream | None = None
-        self.offered: Skills = {}
-        self._prefix = terms.prefix
-
-    async def offer(self, wanted: Skills) -> list[str]:
-        """Returns why the mesh refused some."""
-        self._ready = True
-        if not await self._try(wanted):
-            return []
-        kept = {name: skill for name, skill in wanted.items() if self.offered.get(name) == skill}
-        if refusal := await self._try(kept):
-            raise refusal
-        return await self._add([skill for name, skill in wanted.items() if name not in kept])
-
-    async def _add(self, skills: list[common_pb2.Skill]) -> list[str]:
-        """By halves, since the registry takes all or none."""
-        refusal = await self._try(self.offered | {skill.name: skill for skill in skills})
-        if refusal is None:
-            return []
-        if not (half := len(skills) // 2):
-            return [f"tool {skill.name!r:.100} is left out: {refusal}" for skill in skills]
-        return await self._add(skills[:half]) + await self._add(skills[half:])
-
-    async def _try(self, skills: Skills) -> ReachError | None:
-        before, self.offered = self.offered, skills
-        for name in skills.keys() - self._handlers.keys():
-            self._handlers[name] = _Tool(self, name.removeprefix(self._prefix))
-        try:
-            await self.register()
-        except ReachError as error:
-            if is_outage(error):
-                raise
-            self.offered = before
-            return error
-        for name in self._handlers.keys() - skills.keys():
-            del self._handlers[name]
-        return None
-
-    def _describe(self, *, ready: bool) -> common_pb2.Agent:
-        agent = super()._describe(ready=ready)
-        agent.skills.extend(self.offered.values())
-        return agent
-
-    async def join(self, target: Target) -> None:
-        await self._connect(target)
-
-    def hurry(self) -> None:
-        if self._serving is not None:
-            self._serving.hurried = True
 
 
 class Bridge:
@@ -114,7 +38,7 @@ class Bridge:
         self._terms = terms
         self._on_problem = on_problem
         self._on_serving = on_serving
-        self._member: _Member | None = None
+        self._member: Member | None = None
         self._served = False
         self._problems: list[str] = []
 
@@ -151,7 +75,7 @@ class Bridge:
             starting.reschedule(None)
             if self._member is None:
                 name = client.server_info.name if client.server_info else "mcp-server"
-                self._member = _Member(self._agent_id or name, self._terms)
+                self._member = Member(self._agent_id or name, self._terms)
                 await self._member.join(self._target)
             member = self._member
             member.upstream = upstream
@@ -162,12 +86,12 @@ class Bridge:
                 with suppress(ReachError):
                     await member.set_ready(False)
 
-    async def _follow(self, member: _Member, upstream: Upstream) -> NoReturn:
+    async def _follow(self, member: Member, upstream: Upstream) -> NoReturn:
         settled = False
         while True:
             skills = map(partial(skill_of, terms=self._terms), await upstream.tools())
             wanted = {skill.name: skill for skill in skills}
-            before, refused = member.offered if settled else None, []
+            before, refused = member.offers if settled else None, []
             if wanted != before and not member.closed:
                 try:
                     refused = await member.offer(wanted)
@@ -177,9 +101,9 @@ class Bridge:
                         raise
                     settled, refused = False, [f"the mesh is not up to date: {error}"]
             self._report(upstream.problems + refused)
-            if settled and member.offered != before:
+            if settled and member.offers != before:
                 self._served = True
-                self._on_serving(member.agent_id, len(member.offered))
+                self._on_serving(member.agent_id, len(member.offers))
             with suppress(TimeoutError):
                 await asyncio.wait_for(upstream.look.wait(), POLL_S)
 

@@ -10,11 +10,9 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from agent_reach_sdk import AsyncTaskContext, ReachError
 from agentreach.v1.agent_pb2 import REFUSAL_UNAVAILABLE, Report
 from agentreach.wire import jsontext
-from agentreach.wire.limits import MAX_CHUNK_BYTES
+from reach_agents.chunks import chunks_of
 from reach_agents.mcp.upstream import Upstream
 from reach_model.mcp_results import RESULT_IN_CHUNKS
-
-CHUNK_CHARS = MAX_CHUNK_BYTES // 4  # a character takes up to four bytes
 
 
 async def call_tool(
@@ -53,9 +51,8 @@ async def call_tool(
     if not result.is_error:
         return output
     # The task must fail, or a chain would go on as if the step had worked.
-    whole = jsontext.dumps(output, "result")
-    for start in range(0, len(whole), CHUNK_CHARS):
-        ctx.emit(whole[start : start + CHUNK_CHARS])
+    for chunk in chunks_of(jsontext.dumps(output, "result")):
+        ctx.emit(chunk)
         await ctx.drain()
     said = "\n".join(each.text for each in result.content if isinstance(each, types.TextContent))
     details = {RESULT_IN_CHUNKS: ctx.task_id}

@@ -1,7 +1,6 @@
 """One connection to the attached server, over stdio or HTTP."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
@@ -17,6 +16,7 @@ from pydantic import ValidationError
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_MESSAGE_BYTES
+from reach_agents.environment import without_mesh
 
 CONNECT_TIMEOUT_S = 10.0
 MAX_LIST_PAGES = 1000
@@ -31,9 +31,10 @@ Transport = AbstractAsyncContextManager[Any]
 
 
 def over_stdio(command: Sequence[str]) -> Transport:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
     arguments = ["-c", _WATCHED, "sh", *command]
-    return stdio_client(StdioServerParameters(command="/bin/sh", args=arguments, env=env))
+    return stdio_client(
+        StdioServerParameters(command="/bin/sh", args=arguments, env=without_mesh())
+    )
 
 
 @asynccontextmanager

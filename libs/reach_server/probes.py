@@ -1,6 +1,5 @@
 """The HTTP port of a service: /metrics, /healthz (alive) and /readyz (fit for traffic)."""
 
-import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterable
@@ -47,7 +46,7 @@ def serve_probes(service: str, settings: ServiceSettings, problem: Callable[[], 
         start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
         return [f"{text}\n".encode()]
 
-    _Server.address_family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    _Server.address_family = settings.address_family
     server = _Server((settings.host, settings.metrics_port), _QuietHandler)
     server.set_app(app)
     if settings.cert_file:

@@ -1,9 +1,7 @@
 """A service's gRPC server: its port, health, reflection and probes."""
 
 import asyncio
-import socket
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 import grpc
@@ -11,31 +9,19 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from agentreach.v1 import registry_pb2, replica_pb2
+from agentreach.v1 import replica_pb2
 from agentreach.wire.channels import SERVER_OPTIONS
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import new_id
 from agentreach.wire.tasks import first_to_end
 from reach_server import logs
 from reach_server.auth import Authenticator
-from reach_server.certificates import server_name
 from reach_server.health import ReplicaApi
-from reach_server.probes import serve_probes
+from reach_server.listening import listen, start_replica
 from reach_server.rpc import Endpoints
 from reach_server.settings import ServiceSettings, join_address
 
 STOP_GRACE_S = 2.0
 HEALTH_POLL_S = 0.1
-
-
-@contextmanager
-def binding(host: str, port: int, variable: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = join_address(host, port)
-        message = f"cannot listen on {where} ({variable}): {error.strerror or error}"
-        raise ReachError("INVALID_ARGUMENT", message) from None
 
 
 class Server:
@@ -59,16 +45,7 @@ class Server:
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
         port = self._bind(settings)
-        with binding(settings.host, settings.metrics_port, "REACH_METRICS_PORT"):
-            metrics_port = serve_probes(service, settings, self._problem)
-        host = settings.advertise_host or settings.host
-        self.replica = registry_pb2.Replica(
-            service=service,
-            replica_id=new_id(),
-            address=join_address(host, settings.advertise_port or port),
-            metrics_address=join_address(host, metrics_port),
-            server_name=server_name(settings.cert_file, host),
-        )
+        self.replica = start_replica(service, settings, port, self._problem)
         self._listening = join_address(settings.host, port)
         self.replica_api = ReplicaApi(self.replica.replica_id, self._problem)
         self.add(replica_pb2.DESCRIPTOR.services_by_name["ReplicaService"], self.replica_api)
@@ -101,9 +78,7 @@ class Server:
 
     def _bind(self, settings: ServiceSettings) -> int:
         # gRPC only says that binding failed; a plain socket says why.
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        with binding(settings.host, settings.port, "REACH_PORT"):
-            socket.create_server((settings.host, settings.port), family=family).close()
+        listen(settings).close()
         address = join_address(settings.host, settings.port)
         ca, key, certificate = settings.tls.read() if settings.tls else (None, None, None)
         try:

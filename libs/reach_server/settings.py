@@ -1,12 +1,13 @@
 """The REACH_* variables that every service reads."""
 
+import socket
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from agentreach.wire.channels import Tls, read_secret
+from agentreach.wire.channels import Tls, read_token
 from agentreach.wire.credentials import is_loopback
 from agentreach.wire.errors import ReachError
 
@@ -69,6 +70,10 @@ class ServiceSettings(BaseSettings):
             raise ReachError("INVALID_ARGUMENT", variable + message) from None
 
     @property
+    def address_family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
     def tls(self) -> Tls | None:
         if self.ca_file is None and self.cert_file is None:
             return None
@@ -81,4 +86,4 @@ class ServiceSettings(BaseSettings):
         if self.token_file is None:
             message = "set REACH_TOKEN or REACH_TOKEN_FILE to a token with the service role"
             raise ReachError("INVALID_ARGUMENT", message)
-        return read_secret(self.token_file, "token file").decode().strip()
+        return read_token(self.token_file)

@@ -1,23 +1,19 @@
 """Listens for HTTP, and keeps the gateway listed in the registry."""
 
 import asyncio
-import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
-from agentreach.v1 import registry_pb2
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import new_id
 from agentreach.wire.tasks import first_to_end
 from reach_gateway.app import create_app
 from reach_gateway.settings import GatewaySettings
 from reach_server import logs
-from reach_server.certificates import server_name
-from reach_server.probes import serve_probes
-from reach_server.server import HEALTH_POLL_S, STOP_GRACE_S, binding
+from reach_server.listening import listen, start_replica
+from reach_server.server import HEALTH_POLL_S, STOP_GRACE_S
 from reach_server.settings import join_address
 from reach_server.view import RegistryView
 
@@ -36,20 +32,9 @@ async def serve(settings: GatewaySettings) -> None:
     def problem() -> str | None:
         return "shutting down" if http.should_exit else view.problem()
 
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    with binding(settings.host, settings.port, "REACH_PORT"):
-        listener = socket.create_server((settings.host, settings.port), family=family)
-    with binding(settings.host, settings.metrics_port, "REACH_METRICS_PORT"):
-        metrics_port = serve_probes("gateway", settings, problem)
+    listener = listen(settings)
     port = listener.getsockname()[1]
-    host = settings.advertise_host or settings.host
-    replica = registry_pb2.Replica(
-        service="gateway",
-        replica_id=new_id(),
-        address=join_address(host, settings.advertise_port or port),
-        metrics_address=join_address(host, metrics_port),
-        server_name=server_name(settings.cert_file, host),
-    )
+    replica = start_replica("gateway", settings, port, problem)
     where = {
         "address": join_address(settings.host, port),
         "metrics_address": replica.metrics_address,

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import jwt
 
 from agentreach.wire import jsontext
-from agentreach.wire.channels import read_secret
+from agentreach.wire.channels import read_token
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MIB
 from reach_model import skills
@@ -111,8 +111,7 @@ class Issuers:
 
         headers = {}
         if self._token_file and urlsplit(url).hostname == KUBERNETES_HOST:
-            token = read_secret(self._token_file, "token file").decode().strip()
-            headers["Authorization"] = f"Bearer {token}"
+            headers["Authorization"] = f"Bearer {read_token(self._token_file)}"
         body = b""
         try:
             tls = ssl.create_default_context()

@@ -46,6 +46,10 @@ def read_secret(path: Path | str, what: str) -> bytes:
         raise ReachError("INVALID_ARGUMENT", message) from None
 
 
+def read_token(path: Path | str) -> str:
+    return read_secret(path, "token file").decode("utf-8-sig", errors="replace").strip()
+
+
 @dataclass(frozen=True)
 class Tls:
     """PEM files. Without a CA the system's roots are used; a certificate makes it mutual."""

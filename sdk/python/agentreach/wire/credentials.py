@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from agentreach.wire import jsontext
-from agentreach.wire.channels import Tls, read_secret
+from agentreach.wire.channels import Tls, read_token
 from agentreach.wire.errors import ReachError
 from agentreach.wire.status import HUNG_UP
 
@@ -160,8 +160,7 @@ def _find_token(address: str, given: str | None) -> str:
         return _checked(token, "REACH_TOKEN")
     login = _login_file(address)
     if path := _variable("REACH_TOKEN_FILE") or (login.exists() and str(login)):
-        text = read_secret(path, "token file").decode("utf-8-sig", errors="replace")
-        return _checked(text, f"the token file {path}")
+        return _checked(read_token(path), f"the token file {path}")
     if is_dev:
         return dev["REACH_TOKEN"]
     raise ReachError(

@@ -13,7 +13,8 @@ from mcp.client.subscriptions import ToolsListChanged
 
 from agent_reach_sdk import Agent, ReachError
 from reach_cli.local.process import wait_until_ready
-from reach_gateway.mcp.tools import MAX_LISTED_SKILLS, TASK_ID
+from reach_gateway.mcp.results import TASK_ID
+from reach_gateway.mcp.tools import MAX_LISTED_SKILLS
 from tests.cli.programs import REACH
 from tests.mcp_bridge.conftest import connected, text_of, tool_names
 from tests.support.stage import name, state

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from agentreach.v1 import (
     audit_pb2,
+    common_pb2,
     executor_pb2,
     files_pb2,
     registry_pb2,
@@ -71,14 +72,33 @@ class Mesh:
         if not (request.idempotency_key or request.parent_token or request.resume_task_id):
             request.idempotency_key = new_id()
         try:
-            response: executor_pb2.SubmitResponse = await self.call(request, token)
+            return await self.task(request, token)
         except ReachError as error:
             in_doubt = is_outage(error) or "accepted" in error.details
             if in_doubt and request.idempotency_key:
                 error.details["idempotency_key"] = request.idempotency_key
                 error.message += "; the call may have been accepted, so repeat it with its key"
             raise
-        return response.task
+
+    async def task(self, request: Message, token: str) -> executor_pb2.Task:
+        """For an RPC that answers with a task."""
+        task: executor_pb2.Task = (await self.call(request, token)).task
+        return task
+
+    async def describe(self, name: str, token: str) -> common_pb2.Skill:
+        answer = await self.call(router_pb2.DescribeSkillRequest(name=name), token)
+        skill: common_pb2.Skill = answer.listing.skill
+        return skill
+
+    async def listings(self, token: str) -> AsyncGenerator[router_pb2.SkillListing]:
+        request = router_pb2.ListSkillsRequest()
+        while True:
+            page = await self.call(request, token)
+            for listing in page.skills:
+                yield listing
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def pages(
         self, task_id: str, after: int, token: str

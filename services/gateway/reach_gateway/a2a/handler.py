@@ -13,7 +13,7 @@ from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 from starlette.requests import Request
 
-from agentreach.v1 import common_pb2, executor_pb2, router_pb2
+from agentreach.v1 import common_pb2, executor_pb2
 from agentreach.v1.executor_pb2 import Task
 from agentreach.wire import jsontext
 from agentreach.wire.errors import CODES, ReachError
@@ -35,12 +35,6 @@ _BY_CODE: dict[str, type[errors.A2AError]] = {
     "PERMISSION_DENIED": errors.InvalidRequestError,
     "UNAUTHENTICATED": errors.InvalidRequestError,
 }
-
-
-async def describe(mesh: Mesh, token: str, name: str) -> common_pb2.Skill:
-    answer = await mesh.call(router_pb2.DescribeSkillRequest(name=name), token)
-    skill: common_pb2.Skill = answer.listing.skill
-    return skill
 
 
 @contextmanager
@@ -137,7 +131,7 @@ class Handler(RequestHandler):
         asserted = restored(hints["context"]) if "context" in hints else {}
         if not isinstance(asserted, dict):
             raise ReachError("INVALID_ARGUMENT", "`context` in the metadata must be an object")
-        found = await describe(self._mesh, self._token, self._skill_name(skill))
+        found = await self._mesh.describe(self._skill_name(skill), self._token)
         request = executor_pb2.SubmitRequest(
             skill=found.name,
             payload_json=jsontext.dumps(payload_of(message, found.input_schema_json)),
@@ -262,8 +256,7 @@ class Handler(RequestHandler):
         return await self._task(executor_pb2.GetTaskRequest(task_id=task_id))
 
     async def _task(self, request: Any) -> Task:
-        task: Task = (await self._mesh.call(request, self._token)).task
-        return task
+        return await self._mesh.task(request, self._token)
 
 
 def _not_waiting() -> NoReturn:

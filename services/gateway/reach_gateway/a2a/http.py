@@ -13,8 +13,8 @@ from google.protobuf.json_format import MessageToDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from agentreach.v1 import common_pb2, router_pb2
-from reach_gateway.a2a.handler import Handler, describe
+from agentreach.v1 import common_pb2
+from reach_gateway.a2a.handler import Handler
 from reach_gateway.mesh import Mesh
 from reach_gateway.messages import PRIVATE, json_response, read_body
 from reach_model.a2a_parts import JSON
@@ -26,7 +26,7 @@ SCHEMAS_EXTENSION = "urn:agent-reach:schemas:1"
 async def card(request: Request, mesh: Mesh, token: str) -> Response:
     url = f"{_base_url(request)}/a2a"
     if (name := request.path_params.get("skill")) is not None:
-        skill = await describe(mesh, token, name)
+        skill = await mesh.describe(name, token)
         made = _card(f"{url}/skills/{quote(name, safe='')}", [skill])
         made.name, made.description = skill.name, skill.description or skill.name
         made.version = skill.version or made.version
@@ -34,14 +34,8 @@ async def card(request: Request, mesh: Mesh, token: str) -> Response:
             extension = made.capabilities.extensions.add(uri=SCHEMAS_EXTENSION)
             extension.params["input_schema_json"] = skill.input_schema_json
         return json_response(MessageToDict(made))
-    skills: list[common_pb2.Skill] = []
-    listing = router_pb2.ListSkillsRequest()
-    while True:
-        page = await mesh.call(listing, token)
-        skills += [each.skill for each in page.skills]
-        if not page.next_page_token:
-            return json_response(MessageToDict(_card(url, skills)))
-        listing.page_token = page.next_page_token
+    skills = [each.skill async for each in mesh.listings(token)]
+    return json_response(MessageToDict(_card(url, skills)))
 
 
 async def call(request: Request, mesh: Mesh, token: str) -> Response:

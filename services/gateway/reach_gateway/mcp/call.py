@@ -18,7 +18,7 @@ from agentreach.v1 import common_pb2, executor_pb2
 from agentreach.v1.executor_pb2 import Question, Task
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
-from reach_gateway.mcp import questions, tools
+from reach_gateway.mcp import questions, results, tools
 from reach_gateway.mcp.catalogue import Catalogue
 from reach_gateway.mcp.submission import Submission
 from reach_gateway.mesh import LONG_POLL_MS, Mesh
@@ -62,7 +62,7 @@ class Call:
         )
         submission = Submission(self.mesh, request, self.token())
         try:
-            task = await submission.task()
+            task = await submission.accepted()
         except asyncio.CancelledError as why:
             if self._ends_its_task(why):
                 self._cancel_soon(submission.reply)
@@ -94,7 +94,7 @@ class Call:
             raise
         except ReachError as error:
             error.message += f". Task {task.task_id} was accepted, so do not repeat the call"
-            return tools.failure(error, task.task_id)
+            return results.failure(error, task.task_id)
 
     async def _follow(self, task: Task) -> Result:
         wants_progress = "progress_token" in (self.ctx.meta or {})
@@ -188,12 +188,12 @@ class Call:
     async def _result(self, task: Task) -> types.CallToolResult:
         if task.state == executor_pb2.TASK_STATE_SUCCEEDED:
             if task.output_truncated or not tools.returns_mcp_results(self._skill):
-                return tools.success(task.output_json, task.task_id)
-            result = tools.passed_through(task.output_json)
+                return results.success(task.output_json, task.task_id)
+            result = results.passed_through(task.output_json)
         elif task.error.details.get(RESULT_IN_CHUNKS) == task.task_id:
-            result = tools.passed_through(await self._chunks(task))
+            result = results.passed_through(await self._chunks(task))
         else:
-            return tools.failure(tools.error_of(task), task.task_id)
+            return results.failure(results.error_of(task), task.task_id)
         is_modern = self.ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
         if not (is_modern or isinstance(result.structured_content, dict)):
             result.structured_content = None  # Earlier revisions allow only an object.
@@ -211,13 +211,11 @@ class Call:
 
     async def _get(self, task_id: str) -> Task:
         request = executor_pb2.GetTaskRequest(task_id=task_id)
-        task: Task = (await self.mesh.call(request, self.token())).task
-        return task
+        return await self.mesh.task(request, self.token())
 
     async def _cancel(self, task: Task, reason: str) -> Task:
         request = executor_pb2.CancelTaskRequest(task_id=task.task_id, reason=reason)
-        cancelled: Task = (await self.mesh.call(request, self.token())).task
-        return cancelled
+        return await self.mesh.task(request, self.token())
 
     def _callers_key(self) -> str:
         meta: dict[str, Any] = dict(self.ctx.meta or {})
@@ -264,4 +262,4 @@ def _left_waiting(task: Task, reason: str, notice: str) -> types.CallToolResult:
         f"The task goes on, so do not repeat the call. For its result, use {tools.CALL.name} "
         f'with {{"task_id": "{task.task_id}"}} or `reach task watch {task.task_id}`'
     )
-    return tools.failure(ReachError(reason, f"{notice}. {advice}"), task.task_id)
+    return results.failure(ReachError(reason, f"{notice}. {advice}"), task.task_id)

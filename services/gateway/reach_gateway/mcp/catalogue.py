@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import TypeVar
 
 from agent_reach_sdk._tools import _LOOKS_RENAMED
-from agentreach.v1 import common_pb2, router_pb2
+from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage
 from reach_gateway.mcp import tools
@@ -37,7 +36,7 @@ class Catalogue:
     async def listed(self, token: str) -> list[common_pb2.Skill] | None:
         """The skills that can run now, or None if there are too many to list."""
         skills = []
-        async with aclosing(self._listings(token)) as listings:
+        async with aclosing(self._mesh.listings(token)) as listings:
             async for listing in listings:
                 if listing.agent_ids:
                     skills.append(listing.skill)
@@ -72,26 +71,15 @@ class Catalogue:
         return known
 
     async def _fetch(self, name: str, token: str) -> common_pb2.Skill:
-        described = await self._mesh.call(router_pb2.DescribeSkillRequest(name=name), token)
-        skill: common_pb2.Skill = described.listing.skill
+        skill = await self._mesh.describe(name, token)
         remember(self._declared, (token, name), (time.monotonic() + FRESH_S, skill))
         return skill
 
     async def _first_name(self, tool: str, token: str) -> str | None:
         if tool not in self._renamed:
-            async with aclosing(self._listings(token)) as listings:
+            async with aclosing(self._mesh.listings(token)) as listings:
                 async for listing in listings:
                     if tools.name_of(listing.skill.name) == tool:
                         remember(self._renamed, tool, listing.skill.name)
                         break
         return self._renamed.get(tool)
-
-    async def _listings(self, token: str) -> AsyncGenerator[router_pb2.SkillListing]:
-        request = router_pb2.ListSkillsRequest()
-        while True:
-            page = await self._mesh.call(request, token)
-            for listing in page.skills:
-                yield listing
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token

@@ -19,7 +19,7 @@ from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage
 from agentreach.wire.tasks import first_to_end
-from reach_gateway.mcp import tools
+from reach_gateway.mcp import results, tools
 from reach_gateway.mcp.call import Call, Result
 from reach_gateway.mcp.catalogue import Catalogue, remember
 from reach_gateway.mesh import Mesh
@@ -115,7 +115,7 @@ class MeshServer(Server[Any]):
                 raise MCPError(types.INVALID_PARAMS, f"there is no tool {params.name[:200]!r}")
             return await call.start(skill, tools.payload_of(skill, arguments))
         except ReachError as error:
-            return tools.failure(error)
+            return results.failure(error)
 
     async def _own_tool(self, call: Call, tool: types.Tool, arguments: dict[str, Any]) -> Result:
         if problem := compile_schema(jsontext.dumps(tool.input_schema)).problem(arguments):
@@ -128,9 +128,8 @@ class MeshServer(Server[Any]):
             )
             return _shown(plain(await self._mesh.call(search, call.token())))
         if tool is tools.DESCRIBE:
-            describe = router_pb2.DescribeSkillRequest(name=arguments["skill"])
-            listing = (await self._mesh.call(describe, call.token())).listing
-            return _shown({key: value for key, value in plain(listing.skill).items() if value})
+            skill = await self._mesh.describe(arguments["skill"], call.token())
+            return _shown({key: value for key, value in plain(skill).items() if value})
         if "skill" in arguments and arguments.keys() <= {"skill", "input"}:
             skill = await self._catalogue.declaration(arguments["skill"], call.token())
             return await call.start(skill, arguments.get("input", {}))
@@ -149,4 +148,4 @@ def _session_of(ctx: Context) -> tuple[str, str]:
 
 
 def _shown(value: object) -> types.CallToolResult:
-    return tools.success(msgspec.json.encode(value).decode())
+    return results.success(msgspec.json.encode(value).decode())

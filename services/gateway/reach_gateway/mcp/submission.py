@@ -10,7 +10,7 @@ from reach_gateway.mesh import Mesh
 
 
 class Submission(Mesh):
-    """`reply` outlives a cancelled `task()`, since only it can say what there is to cancel."""
+    """`reply` outlives a cancelled `accepted()`, since only it can say what there is to cancel."""
 
     def __init__(self, mesh: Mesh, request: SubmitRequest, token: str) -> None:
         super().__init__(mesh.peers)
@@ -20,7 +20,7 @@ class Submission(Mesh):
         # After a disconnect nobody may await it, and asyncio would log its error as overlooked.
         self.reply.add_done_callback(lambda reply: reply.cancelled() or reply.exception())
 
-    async def task(self) -> Task:
+    async def accepted(self) -> Task:
         try:
             return await asyncio.shield(self.reply)
         except asyncio.CancelledError:

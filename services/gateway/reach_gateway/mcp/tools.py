@@ -1,4 +1,4 @@
-"""Skills as MCP tools, and tasks as their results. Pure."""
+"""Skills as MCP tools. Pure."""
 
 from typing import Any
 
@@ -8,14 +8,13 @@ from mcp.types.version import LATEST_HANDSHAKE_VERSION
 from pydantic import ValidationError
 
 from agent_reach_sdk._tools import WRAPPER, _needs_wrapper, parameters, tool_name
-from agentreach.v1 import common_pb2, executor_pb2
+from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_QUERY_CHARS, MAX_TOP_K
 from reach_model.mcp_results import TOOL_KEYWORD
 
 MAX_LISTED_SKILLS = 40  # more tools crowd a model's context, and some clients refuse them
-TASK_ID = "agentreach/task_id"
 
 SEARCH = types.Tool(
     name="search_skills",
@@ -102,37 +101,6 @@ def payload_of(skill: common_pb2.Skill, arguments: dict[str, Any]) -> object:
 
 def returns_mcp_results(skill: common_pb2.Skill) -> bool:
     return _original_tool(skill) is not None
-
-
-def passed_through(result_json: str) -> types.CallToolResult:
-    try:
-        return types.CallToolResult.model_validate_json(result_json, by_name=False)
-    except ValidationError:
-        raise ReachError("INVALID_OUTPUT", "the skill's output is not an MCP result") from None
-
-
-def success(output_json: str, task_id: str = "") -> types.CallToolResult:
-    output = jsontext.loads(output_json or "null", "output")
-    return types.CallToolResult(
-        content=[types.TextContent(text=output if isinstance(output, str) else output_json)],
-        structured_content=output if isinstance(output, dict) else None,
-        _meta={TASK_ID: task_id} if task_id else None,
-    )
-
-
-def failure(error: ReachError, task_id: str = "") -> types.CallToolResult:
-    return types.CallToolResult(
-        content=[types.TextContent(text=str(error))],
-        is_error=True,
-        _meta={"agentreach/reason": error.reason} | ({TASK_ID: task_id} if task_id else {}),
-    )
-
-
-def error_of(task: executor_pb2.Task) -> ReachError:
-    error = ReachError.from_proto(task.error)
-    if task.outcome_unknown and error.reason != "OUTCOME_UNKNOWN":
-        error.message += ". It may have taken effect: check before you repeat it"
-    return error
 
 
 def _schema(text: str) -> Any:

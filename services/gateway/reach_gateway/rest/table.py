@@ -7,7 +7,7 @@ from agentreach.v1 import executor_pb2 as executor
 from agentreach.v1 import files_pb2, replica_pb2, trace_pb2
 from agentreach.v1 import registry_pb2 as registry
 from agentreach.v1 import router_pb2 as router
-from reach_gateway.rest import agents, files, operating, tasks
+from reach_gateway.rest import agents, documents, files, tasks, trail
 from reach_gateway.rest.endpoint import Endpoint
 from reach_model.plain import plain, plain_preview
 
@@ -173,7 +173,7 @@ ENDPOINTS = {
             "/v1/documents",
             "Apply documents, all or none, written as for `reach apply`",
             registry.ApplyRequest,
-            serve=operating.apply,
+            serve=documents.apply,
             left_out=("documents",),
             documented={"requestBody": _text("application/yaml", "application/json")},
         ),
@@ -198,7 +198,7 @@ ENDPOINTS = {
             "/v1/audit/export",
             "Export the whole chain, as `reach audit export` does",
             audit.ExportRequest,
-            serve=operating.export,
+            serve=trail.export,
             documented={"answer": _text("application/x-ndjson")},
         ),
     ],

@@ -1,6 +1,5 @@
 """`reach attach mcp`."""
 
-import asyncio
 import logging
 import os
 import re
@@ -10,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from agent_reach_sdk._signals import on_stop_signal
 from agentreach.wire.credentials import find_target
 from agentreach.wire.tasks import first_to_end
 from reach_cli import options
 from reach_cli.connection import connect
+from reach_cli.local.signals import stop_then_hurry
 from reach_cli.terminal import Styled, note, say
 from reach_model.skills import check_name
 
@@ -77,18 +76,12 @@ async def attach_mcp(
         on_problem=partial(note, Styled("problem:", "yellow")),
         on_serving=lambda agent, count: say(f"serving {count} tools as {agent}"),
     )
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def signalled() -> None:
-        if stop.is_set():
-            bridge.hurry()
-        stop.set()
 
     async def leave_when_told() -> None:
         await stop.wait()
         await bridge.leave()
 
-    with on_stop_signal(lambda: loop.call_soon_threadsafe(signalled)):
+    with stop_then_hurry(bridge.hurry) as stop:
         try:
             await first_to_end(bridge.run(), leave_when_told())
         finally:

@@ -1,7 +1,6 @@
 """`reach check-agent`."""
 
 import asyncio
-import os
 import shutil
 import tempfile
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 from agentreach.wire.credentials import Target
+from reach_agents.environment import forget_mesh
 from reach_cli import options
 from reach_cli.conformance.checks import NEVER_CHECKED, Finding, check
 from reach_cli.conformance.subject import Plan
@@ -62,9 +62,7 @@ def check_agent(
         patience_s=options.duration_ms(patience, "--patience") / 1000,
         timeout_s=options.duration_ms(timeout, "--timeout") / 1000,
     )
-    # Nothing that is set for another mesh may steer this one.
-    for name in [name for name in os.environ if name.startswith("REACH_")]:
-        del os.environ[name]
+    forget_mesh()
     interrupt_on_stop_signals()
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reach-check-")))

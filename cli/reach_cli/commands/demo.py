@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from reach_agents.environment import forget_mesh
 from reach_cli import options
 from reach_cli.demo.stage import Analyst, throwaway_etcd
 from reach_cli.demo.story import Story
@@ -32,9 +33,7 @@ def demo(
     program = None
     if etcd_program is not None and not (program := shutil.which(etcd_program)):
         raise options.invalid(f"--etcd-program: {etcd_program!r} is not a program")
-    # Nothing that is set for another mesh may steer this one.
-    for name in [name for name in os.environ if name.startswith("REACH_")]:
-        del os.environ[name]
+    forget_mesh()
     interrupt_on_stop_signals()
     say(Styled("Agent-Reach:", "bold"), "agents ask for a skill, and the mesh finds who does it.")
     started = time.monotonic()

@@ -9,13 +9,13 @@ from urllib.parse import quote
 import typer
 
 from agent_reach_sdk._async_agent import DRAIN_TIMEOUT_S
-from agent_reach_sdk._signals import on_stop_signal
-from agentreach.wire.channels import read_secret
+from agentreach.wire.channels import read_token
 from agentreach.wire.credentials import Target, find_target
 from agentreach.wire.tasks import first_to_end
 from reach_agents.host.pool import Pool
 from reach_agents.host.serving import Host, read_folder
 from reach_cli import options
+from reach_cli.local.signals import stop_then_hurry
 from reach_cli.output import brief, print_json, print_table
 from reach_cli.terminal import Styled, note, say
 from reach_model.plain import plain
@@ -57,9 +57,7 @@ async def host(
         if tokens is None:
             return mesh
         file = tokens / f"{quote(agent_id, safe='')}.token"
-        return dataclasses.replace(
-            mesh, token=lambda: read_secret(file, "token").decode("utf-8-sig", "replace").strip()
-        )
+        return dataclasses.replace(mesh, token=lambda: read_token(file))
 
     served = Host(
         root,
@@ -73,18 +71,11 @@ async def host(
 
 
 async def _serve(served: Host) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def signalled() -> None:
-        if stop.is_set():
-            served.hurry()
-        stop.set()
-
     async def run() -> None:
         await served.start()
         await served.follow()
 
-    with on_stop_signal(lambda: loop.call_soon_threadsafe(signalled)):
+    with stop_then_hurry(served.hurry) as stop:
         try:
             await first_to_end(run(), stop.wait())
         finally:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from agentreach.v1 import common_pb2, executor_pb2, registry_pb2
 from agentreach.wire.errors import ReachError
+from reach_agents.environment import without_mesh
 from reach_cli.conformance.tap import Seen, Tap
 from reach_cli.connection import Mesh
 from reach_cli.output import brief
@@ -118,8 +119,7 @@ class Subject:
 
     def _spawn(self, token: str) -> None:
         # Neither the user's token nor the way to their own mesh may reach it.
-        env = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
-        env |= {
+        env = without_mesh() | {
             "REACH_ADDRESS": self._tap.address,
             "REACH_TOKEN": token,
             "REACH_DEV_DIR": str(self._directory / "dev"),

@@ -16,7 +16,8 @@ from agentreach.wire.errors import ReachError
 from reach_cli.connection import Mesh, connect
 from reach_cli.demo.shop import shop
 from reach_cli.demo.stage import Analyst
-from reach_cli.following import EventDisplay, follow, follow_rollback, print_outcome
+from reach_cli.event_display import EventDisplay
+from reach_cli.following import follow, follow_rollback, print_outcome
 from reach_cli.main import INTERRUPTED, run
 from reach_cli.output import elapsed
 from reach_cli.terminal import Styled, is_terminal, say

@@ -13,7 +13,8 @@ from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire import jsontext
 from chaos.cluster import RPC_TIMEOUT_S, Cluster, channel_to
 from chaos.history import AuditRecord, Event, History, Outcome, StoredTask, read_notes
-from chaos.processes import crashes, wait_for
+from chaos.processes import wait_for
+from chaos.readings import crashes
 from chaos.skills import CONFIRMATION
 from reach_executor.core import task as core
 from reach_executor.store.schema import decode_events, decode_task, restore_inputs

@@ -1,6 +1,5 @@
 """The processes of a run, and a supervisor that restarts them as Kubernetes would."""
 
-import json
 import os
 import signal
 import sys
@@ -12,18 +11,16 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 from chaos.roles import Role
 from reach_cli.local.mesh import LocalMesh
 from reach_cli.local.process import ServiceProcess
-from tools.daemons import Daemon, ask_http
+from tools.daemons import Daemon
 
 T = TypeVar("T")
 
 PATIENCE_S = 180.0
 POLL_S = 0.05
-_FENCED = "a peer has adopted its tasks"
 
 
 def wait_for(
@@ -121,29 +118,3 @@ class Supervisor:
 def _revive(process: Process) -> None:
     if not process.alive:
         process.start()
-
-
-def total(process: ServiceProcess, metric: str) -> float:
-    """The sum of a metric over its labels."""
-    text = (ask_http(process.metrics_address, "/metrics") or b"").decode()
-    samples = (each for family in text_string_to_metric_families(text) for each in family.samples)
-    return sum(sample.value for sample in samples if sample.name == metric)
-
-
-def tasks_ended(executor: ServiceProcess) -> int:
-    return int(total(executor, "reach_task_duration_seconds_count"))
-
-
-def crashes(log: Path) -> Iterator[str]:
-    """What a log shows that no fault excuses.
-
-    By design a fenced executor ends, and so does a service that finds no database at its start.
-    """
-    for number, line in enumerate(log.read_text(errors="replace").splitlines(), 1):
-        if line.startswith('{"time"') and line.endswith("}"):
-            event = json.loads(line)
-            by_design = event.get("reason") == "STORE_UNAVAILABLE" or _FENCED in line
-            if event["level"] == "error" or (event["event"] == "fatal" and not by_design):
-                yield f"{log.name}:{number}: {line[:300]}"
-        elif "Traceback (most recent call last)" in line:
-            yield f"{log.name}:{number}: a traceback"

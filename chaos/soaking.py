@@ -11,7 +11,8 @@ import psutil
 
 from agentreach.wire.limits import MIB
 from chaos.measurement import Measurement
-from chaos.processes import AgentProcess, Process, name_of, tasks_ended, total, wait_for
+from chaos.processes import AgentProcess, Process, name_of, wait_for
+from chaos.readings import tasks_ended, total
 from chaos.roles import Part, Role
 from reach_cli.local.mesh import LocalMesh
 from tools.servers import Etcd, Postgres

@@ -44,7 +44,7 @@ def _no_ambient_mesh(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
-    from tests.support.servers import Etcd
+    from tools.servers import Etcd
 
     with Etcd(tmp_path_factory.mktemp("etcd")) as server:
         yield server
@@ -52,7 +52,7 @@ def etcd(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres(tmp_path_factory):
-    from tests.support.servers import Postgres
+    from tools.servers import Postgres
 
     with Postgres(tmp_path_factory.mktemp("postgres")) as server:
         yield server
@@ -84,6 +84,14 @@ def admin(mesh):
 
     with Client(mesh.address, mesh.admin_token) as client:
         yield client
+
+
+@pytest.fixture
+def stage(mesh):
+    from tests.support.stage import Stage
+
+    with Stage(mesh) as staged:
+        yield staged
 
 
 @pytest.fixture

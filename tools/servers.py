@@ -89,11 +89,24 @@ class Etcd:
         return b'"true"' in (ask_http(self._health[member], "/health") or b"")
 
 
-def as_nobody() -> list[str]:
-    """A command's prefix. Popen's `user` would fork this process, which gRPC can crash."""
+def postgres_in(home: Path) -> tuple[list[str], Path]:
+    """The prefix of a PostgreSQL command that works in `home`, and the folder of its programs.
+
+    It refuses to run as root. Root therefore gives `home` to `nobody`, with a copy of any unpacked
+    programs, since no other user may be able to reach the checkout.
+    """
+    programs = find("postgres").parent
+    if os.geteuid() != 0:
+        return [], programs
+    if programs.is_relative_to(TOOLS):
+        if not (home / "programs").exists():
+            shutil.copytree(programs.parent, home / "programs", symlinks=True)
+        programs = home / "programs" / "bin"
+    subprocess.run(["chown", "-R", "nobody", home], check=True)
     nobody = pwd.getpwnam("nobody")
+    # Popen's `user` would fork this process, which gRPC can crash.
     ids = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups"]
-    return [shutil.which("setpriv") or "setpriv", *ids]
+    return [shutil.which("setpriv") or "setpriv", *ids], programs
 
 
 class Postgres:
@@ -104,18 +117,10 @@ class Postgres:
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
-            programs, home = find("postgres").parent, self._directory
-            account: list[str] = []
-            if os.geteuid() == 0:
-                # PostgreSQL refuses to run as root, and no other user may be able to reach the
-                # checkout or `directory`.
-                nobody = pwd.getpwnam("nobody")
+            home = self._directory
+            if os.geteuid() == 0:  # `nobody` may be unable to reach `directory`.
                 home = Path(undo.enter_context(tempfile.TemporaryDirectory("-pg", dir="/tmp")))
-                os.chown(home, nobody.pw_uid, nobody.pw_gid)
-                account = as_nobody()
-                if programs.is_relative_to(TOOLS):
-                    shutil.copytree(programs.parent, home / "programs", symlinks=True)
-                    programs = home / "programs" / "bin"
+            account, programs = postgres_in(home)
             data = f"--pgdata={home}/data"
             options = ["--username=reach", "--auth=trust", "--encoding=UTF8", "--locale=C"]
             initdb: list[str | Path] = [*account, programs / "initdb", data, "--no-sync", *options]

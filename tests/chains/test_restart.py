@@ -9,7 +9,7 @@ import pytest
 
 from tests.chains.kit import Kit
 from tests.support.stage import state
-from tests.support.waiting import until
+from tests.support.waiting import revive, until
 
 SERVICES = ("registry", "router", "executor", "audit")
 
@@ -88,10 +88,7 @@ def pair(new_mesh, postgres):
 
 @pytest.fixture
 def shared(pair):
-    for executor in pair.executors:
-        if not executor.alive:
-            executor.start()
-        executor.wait_ready()
+    revive(pair.executors)
     with Kit(pair) as kit:
         undone = {"name": kit.named("@do"), "compensate": kit.named("@undo")}
         kit.provider, kit.agent = kit.register(skills=[undone, {"name": kit.named("@undo")}]), None

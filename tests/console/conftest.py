@@ -3,7 +3,6 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.stage import Stage
 from tools.programs import find
 
 # Otherwise the browser calls its makers' servers, and the tests talk to loopback only.
@@ -29,12 +28,6 @@ def browser():
     """Not for the whole session, because Playwright holds the thread's event loop."""
     with chromium() as launched:
         yield launched
-
-
-@pytest.fixture
-def stage(mesh):
-    with Stage(mesh) as staged:
-        yield staged
 
 
 @pytest.fixture

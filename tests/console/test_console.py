@@ -4,7 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.gateway.test_http import send
+from tests.gateway.client import send
 from tests.support.stage import WRITE, name, state
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'

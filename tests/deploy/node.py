@@ -21,8 +21,8 @@ from tests.deploy.manifests import labels, named, selects, workloads
 from tests.support.certificates import ask
 from tests.support.waiting import until
 from tools.daemons import Daemon, accepts, ask_http
-from tools.programs import TOOLS, find
-from tools.servers import as_nobody
+from tools.programs import find
+from tools.servers import postgres_in
 
 NAMESPACE = "agent-reach"
 LOOPBACK = "127.0.0.1"
@@ -218,16 +218,8 @@ class Node:
                 name: pod.rewrite(value) for name, value in self._image.items() if name != "PATH"
             }
             return {"env": env | {"PATH": self._image["PATH"], "REACH_SEARCH_MODEL": "off"}}
-        programs, account = find(name).parent, {}
-        if name == "postgres" and os.geteuid() == 0:
-            # It refuses to run as root, and no other user may be able to reach the checkout.
-            account = {"prefix": as_nobody()}
-            if programs.is_relative_to(TOOLS):
-                if not (pod.root / "image").exists():
-                    shutil.copytree(programs.parent, pod.root / "image", symlinks=True)
-                programs = pod.root / "image/bin"
-            subprocess.run(["chown", "-R", "nobody", pod.root], check=True)
-        return {"env": {"PATH": f"{programs}:{os.defpath}"}, **account}
+        prefix, programs = postgres_in(pod.root) if name == "postgres" else ([], find(name).parent)
+        return {"env": {"PATH": f"{programs}:{os.defpath}"}, "prefix": prefix}
 
     def connections(self):
         """Each open connection between pods, as (pod, pod, container port)."""

@@ -5,15 +5,8 @@ import pytest
 
 from agentreach.wire.limits import FILE_PART_BYTES
 from tests.cli.conftest import as_admin, reach  # noqa: F401
+from tests.files.seaweed import Seaweed
 from tests.sdk.conftest import caller, new_agent, new_async_agent, offer  # noqa: F401
-from tests.support.files import Seaweed
-from tests.support.stage import Stage
-
-
-@pytest.fixture
-def stage(mesh):
-    with Stage(mesh) as made:
-        yield made
 
 
 @pytest.fixture

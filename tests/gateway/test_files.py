@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from tests.gateway.test_http import assert_problem, send
+from tests.gateway.client import assert_problem, send
 
 CONTENT = random.Random(1).randbytes(9 * 2**20 + 5)
 

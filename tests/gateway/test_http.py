@@ -3,7 +3,6 @@
 import http.client
 import json
 from contextlib import closing
-from typing import NamedTuple
 
 import pytest
 
@@ -11,24 +10,10 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.errors import CODES
 from reach_gateway.messages import MAX_BODY_BYTES
 from reach_gateway.problems import status_of
+from tests.gateway.client import assert_problem, send
 from tests.support.waiting import until
 
 PREVIEW = "/v1/route/preview"
-
-
-class Answer(NamedTuple):
-    status: int
-    headers: http.client.HTTPMessage
-    body: dict
-
-
-def send(address, method, path, body=None, token=None, **headers):
-    if token:
-        headers["Authorization"] = f"Bearer {token}"
-    with closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-        connection.request(method, path, json.dumps(body) if type(body) is dict else body, headers)
-        response = connection.getresponse()
-        return Answer(response.status, response.headers, json.load(response))
 
 
 @pytest.fixture
@@ -37,12 +22,6 @@ def preview(mesh):
         return send(mesh["gateway"].address, "POST", PREVIEW, body, token, **headers)
 
     return post
-
-
-def assert_problem(answer, status, reason, cause=""):
-    assert answer.headers["Content-Type"] == "application/problem+json"
-    assert (answer.status, answer.body["status"], answer.body["reason"]) == (status, status, reason)
-    assert cause in answer.body["detail"]
 
 
 def test_discovery_needs_no_token(mesh):

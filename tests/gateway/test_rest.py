@@ -13,7 +13,7 @@ import pytest
 from reach_gateway.mesh import METHODS
 from reach_gateway.rest.table import ENDPOINTS
 from reach_model.audit_chain import verify_export
-from tests.gateway.test_http import assert_problem, send
+from tests.gateway.client import assert_problem, send
 from tests.support.agents import http_endpoint
 from tests.support.stage import Stage, name
 from tests.support.waiting import until

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 import pytest
 
 from reach_gateway.sessions import BUSY_FROM, MAX_BATCHED_BYTES
-from tests.gateway.test_http import assert_problem, send
+from tests.gateway.client import assert_problem, send
 from tests.support.stage import Stage
 
 CALLS = 4 * BUSY_FROM

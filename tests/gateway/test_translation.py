@@ -9,7 +9,7 @@ from agentreach.v1 import executor_pb2 as executor
 from agentreach.wire.errors import ReachError
 from reach_gateway.mesh import Mesh
 from reach_gateway.rest.reading import MAX_ITEMS, fill, members_of
-from tests.gateway.test_http import assert_problem, send
+from tests.gateway.client import assert_problem, send
 from tests.support.stage import Stage
 
 

@@ -5,6 +5,7 @@ import pytest
 from agent_reach_sdk import Agent
 from tests.cli.conftest import reach  # noqa: F401
 from tests.cli.programs import REACH, Program
+from tests.host.trees import write
 from tests.support.client import Client
 
 
@@ -22,6 +23,18 @@ def start_host(mesh):
         return Program(command, root.with_suffix(".log"), mesh.env | (env or {}))
 
     return start
+
+
+@pytest.fixture(scope="module")
+def host(request, start_host, tmp_path_factory):
+    """Serves the test module's TREE, and must end cleanly."""
+    root = tmp_path_factory.mktemp(request.path.stem.removeprefix("test_"))
+    write(root, request.module.TREE)
+    with start_host(root) as program:
+        program.wait_for("serving")
+        yield program
+        program.process.terminate()
+        assert program.wait() == 0
 
 
 @pytest.fixture(scope="session")

@@ -70,17 +70,6 @@ TREE = {
 }
 
 
-@pytest.fixture(scope="module")
-def host(start_host, tmp_path_factory):
-    root = tmp_path_factory.mktemp("context")
-    write(root, TREE)
-    with start_host(root) as program:
-        program.wait_for("serving")
-        yield
-        program.process.terminate()
-        assert program.wait() == 0
-
-
 @pytest.mark.parametrize(("own", "hosted"), [(TaskContext, HostedContext), (Task, HostedTask)])
 def test_no_method_of_the_sdk_is_missing(own, hosted):
     methods = {name for name in dir(own) if name[0] != "_" and callable(getattr(own, name))}

@@ -5,9 +5,12 @@ import json
 import psutil
 import pytest
 
-from tests.host.trees import shared, tool, write
+from tests.host.trees import shared, tool
 from tests.support.client import refused
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("host")
+
 
 RELAY = """
 async def execute(args, context):
@@ -82,17 +85,6 @@ TREE = {
     "weather/units.py": "UNIT = 'C'",
 }
 CLOSED = ["no_file", "disabled", "nobody", "stringly", "garbled", "shut.wipe"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def host(start_host, tmp_path_factory):
-    root = tmp_path_factory.mktemp("tree")
-    write(root, TREE)
-    with start_host(root) as program:
-        program.wait_for("serving")
-        yield program
-        program.process.terminate()
-        assert program.wait() == 0
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.cli.programs import REACH, Program
-from tests.support.stage import Stage
 
 SHOP = [sys.executable, "-S", str(Path(__file__).with_name("shop_server.py"))]
 
@@ -18,12 +17,6 @@ def mesh(new_mesh):
     """One of its own, so that a caller's list holds only what a test puts there."""
     with new_mesh() as own:
         yield own
-
-
-@pytest.fixture
-def stage(mesh):
-    with Stage(mesh) as staged:
-        yield staged
 
 
 @pytest.fixture(params=["legacy", "2026-07-28"])

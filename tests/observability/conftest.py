@@ -6,7 +6,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from reach_cli.main import run
 from tests.support.agents import http_endpoint
 from tests.support.stage import Stage
-from tests.support.waiting import until
+from tests.support.waiting import revive, until
 
 
 class Collector:
@@ -56,10 +56,7 @@ def observed(new_mesh, collector):
 def stage(observed):
     with Stage(observed) as stage:
         yield stage
-    for process in observed.processes:
-        if not process.alive:
-            process.start()
-        process.wait_ready()
+    revive(observed.processes)
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import os
 import signal
 
-from tests.support.servers import Etcd
 from tests.support.stage import Stage
 from tests.support.waiting import until
+from tools.servers import Etcd
 
 HEALTHY = {
     "registry": "ready",

@@ -16,18 +16,12 @@ from agentreach.v1 import agent_pb2, agent_pb2_grpc
 from agentreach.wire.channels import CLIENT_OPTIONS
 from agentreach.wire.errors import CODES
 from tests.support.agents import grpc_endpoint
-from tests.support.stage import Stage, name
+from tests.support.stage import name
 from tests.support.waiting import until
 from tools.programs import find
 
 pytestmark = pytest.mark.timeout(900)  # The first use builds the examples.
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def stage(mesh):
-    with Stage(mesh) as stage:
-        yield stage
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from agentreach.v1.registry_pb2 import Removal
 from agentreach.wire.errors import ReachError
 from tests.registry.watching import Watch
 from tests.support.client import Client, refused
-from tests.support.servers import Etcd
 from tests.support.waiting import until
+from tools.servers import Etcd
 
 LEASE_S = 3
 

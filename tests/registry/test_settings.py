@@ -5,7 +5,7 @@ import pytest
 from reach_registry.settings import RegistrySettings
 from tests.support.certificates import for_loopback
 from tests.support.client import Client, refused
-from tests.support.servers import Etcd
+from tools.servers import Etcd
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ from reach_cli.local.mesh import LocalMesh
 from reach_model.audit_chain import export_header, export_line
 from reach_registry import keys
 from reach_server.tokens import SigningKey
-from tests.support.servers import Etcd
 from tests.support.stage import WRITE, Stage
+from tools.servers import Etcd
 
 GOLDEN = Path(__file__).parent / "golden"
 SERVICES = ("registry", "router", "executor", "audit")

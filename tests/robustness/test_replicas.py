@@ -8,11 +8,11 @@ import pytest
 
 from agent_reach_sdk import Chunk
 from chaos.outside import reaching_only
-from chaos.processes import tasks_ended
 from chaos.proxy import Proxy
+from chaos.readings import tasks_ended
 from reach_executor.store.queries import SMALL_BYTES
 from tests.support.client import Client, refused
-from tests.support.waiting import until
+from tests.support.waiting import revive, until
 
 SERVICES = ("registry", "router", "executor")
 
@@ -26,11 +26,7 @@ def replicated(new_mesh, postgres):
 
 @pytest.fixture
 def mesh(replicated):
-    for executor in replicated.executors:
-        if not executor.alive:
-            executor.start()
-    for executor in replicated.executors:
-        executor.wait_ready()
+    revive(replicated.executors)
     return replicated
 
 

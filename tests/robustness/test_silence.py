@@ -10,8 +10,9 @@ from agentreach.v1.executor_pb2 import WatchTaskRequest
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.channels import CLIENT_OPTIONS
 from chaos.cluster import Cluster
-from chaos.processes import Supervisor, crashes, name_of, send
+from chaos.processes import Supervisor, name_of, send
 from chaos.proxy import Proxy
+from chaos.readings import crashes
 from reach_server.process import SHUTDOWN_LIMIT_S
 from tests.support.agents import Link
 from tests.support.stage import Stage, state

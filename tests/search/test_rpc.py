@@ -8,13 +8,7 @@ import pytest
 from agentreach.v1.router_pb2 import SEARCH_MODE_LEXICAL
 from reach_cli.main import run
 from tests.support.client import refused
-from tests.support.stage import Stage, name
-
-
-@pytest.fixture
-def stage(mesh):
-    with Stage(mesh) as stage:
-        yield stage
+from tests.support.stage import name
 
 
 def found(client, query, **fields):

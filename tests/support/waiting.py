@@ -25,3 +25,12 @@ async def eventually(condition, timeout=30):
             return value
         assert time.monotonic() < deadline, f"not true within {timeout} s; last value {value!r}"
         await asyncio.sleep(0.02)
+
+
+def revive(processes):
+    """Starts the services that a test left stopped, and waits until all are ready."""
+    for process in processes:
+        if not process.alive:
+            process.start()
+    for process in processes:
+        process.wait_ready()

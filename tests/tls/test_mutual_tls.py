@@ -19,8 +19,8 @@ from reach_cli.main import run
 from tests.support.agents import grpc_endpoint, http_endpoint
 from tests.support.certificates import ask, client_context, for_loopback, variables
 from tests.support.client import Client, refused
-from tests.support.servers import Etcd
 from tests.support.waiting import until
+from tools.servers import Etcd
 
 OPEN = {"scope": "read_only", "allowed_callers": ["caller"]}
 

@@ -20,7 +20,7 @@ from tests.support.waiting import until
 
 NOT_FOR_HTTP = {
     *("Watch", "GetRevision", "Announce", "VerifyToken", "PutAnchor", "GetAnchor"),
-    *("Resolve", "Append", "Session", "Attach", "ReadEvents", "AttachFile"),
+    *("Resolve", "Append", "Session", "Attach", "ReadEvents", "AttachFile", "KeepAlive"),
 }
 
 

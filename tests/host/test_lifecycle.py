@@ -75,7 +75,7 @@ def test_each_agent_may_have_a_token_of_its_own(start_host, call, admin, tmp_pat
     write(root, tool("agents/dave") | tool("agents/dave/tools/pen") | tool("agents/erin"))
     write(tokens, {"dave.token": admin.IssueToken(subject="dave", provides=["call_dave"]).token})
     with start_host(root, "--tokens", tokens, env={"REACH_TOKEN": ""}) as host:
-        host.wait_for("serving 1 skills as 1 agents")
+        host.wait_for("serving 1 skill as 1 agent\n")
         assert "may not provide the skill 'dave:pen'" in host.output
         assert "erin.token" in host.output
         assert call("main", "call_dave") == "agents/dave"

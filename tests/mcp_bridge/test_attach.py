@@ -174,7 +174,7 @@ async def test_a_server_at_a_url_is_followed_through_a_restart(mesh, tmp_path):
         server.wait_until(lambda: accepts(port))
         url = f"http://127.0.0.1:{port}/mcp"
         with attach(mesh, tmp_path / "log", url, *options, env={"REMOTE_KEY": "k1"}) as program:
-            program.wait_for("serving 1 tools as remote")
+            program.wait_for("serving 1 tool as remote")
             async with connected(mesh, mesh.token("remote-user")) as client:
                 for last in (False, True):
                     await eventually(lambda: tool_names(client), 90)

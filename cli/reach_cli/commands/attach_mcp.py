@@ -14,6 +14,7 @@ from agentreach.wire.tasks import first_to_end
 from reach_cli import options
 from reach_cli.connection import connect
 from reach_cli.local.signals import stop_then_hurry
+from reach_cli.output import counted
 from reach_cli.terminal import Styled, note, say
 from reach_model.skills import check_name
 
@@ -74,7 +75,7 @@ async def attach_mcp(
         agent_id=agent_id or ("" if "admin" in me.roles else me.subject),
         terms=Terms(prefix, allow or ()),
         on_problem=partial(note, Styled("problem:", "yellow")),
-        on_serving=lambda agent, count: say(f"serving {count} tools as {agent}"),
+        on_serving=lambda agent, count: say(f"serving {counted(count, 'tool')} as {agent}"),
     )
 
     async def leave_when_told() -> None:

@@ -16,7 +16,7 @@ from reach_agents.host.pool import Pool
 from reach_agents.host.serving import Host, read_folder
 from reach_cli import options
 from reach_cli.local.signals import stop_then_hurry
-from reach_cli.output import brief, print_json, print_table
+from reach_cli.output import brief, counted, print_json, print_table
 from reach_cli.terminal import Styled, note, say
 from reach_model.plain import plain
 from reach_model.skills import check_name
@@ -65,7 +65,9 @@ async def host(
         workers=workers,
         target_of=target_of,
         on_problem=_report,
-        on_serving=lambda skills, agents: say(f"serving {skills} skills as {agents} agents"),
+        on_serving=lambda skills, agents: say(
+            f"serving {counted(skills, 'skill')} as {counted(agents, 'agent')}"
+        ),
     )
     return await _serve(served)
 

@@ -14,7 +14,6 @@ from typing import TypedDict
 from agent_reach_sdk import Agent
 from agent_reach_sdk.testing import RecordingContext
 from reach_cli.local.ports import free_block
-from tests.cli.programs import ROOT, Program
 from tests.docs.reader import reach
 from tests.support.agents import http_endpoint
 from tools.programs import find
@@ -108,17 +107,15 @@ def http(reader, request):
 
 
 def mcp(reader, request):
-    port = free_block(1)
-    server = [sys.executable, ROOT / "tests/mcp_bridge/http_server.py", str(port)]
-    program = reader.enter_context(Program(server, Path("server.log")))
-    reader.shell.run("export CRM_KEY=sesame")
+    """The gateway is the server at a URL. It answers only if the header holds the key."""
+    gateway = reader.shell.run("(source ~/.agent-reach/dev/env; printf $REACH_HTTP)")
+    reader.shell.run(f"export CRM_KEY={reach('token', 'visitor')}")
     reader.placeholders |= {
         "npx -y @modelcontextprotocol/server-everything": str(find("mcp-server-everything")),
-        "https://tools.example.com": f"http://127.0.0.1:{port}",
+        "https://tools.example.com": gateway,
     }
-    program.wait_for("Uvicorn running")
     yield
-    assert "crm.whoami" in reach("get", "skills")
+    assert "crm.greet" in reach("get", "skills")
 
 
 def protocol(reader, request):

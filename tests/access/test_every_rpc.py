@@ -76,6 +76,7 @@ RULES = {
         lambda w: {"agent": {"agent_id": w.caller.subject, "skills": [{"name": name("own")}]}},
     ),
     "Heartbeat": ({"agent", "admin"}, instance),
+    "KeepAlive": (KNOWN, lambda w: {}),
     "Deregister": ({"agent", "admin"}, instance),
     "ListAgents": (
         {"auditor", *OPERATORS},

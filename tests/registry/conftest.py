@@ -1,7 +1,10 @@
 import pytest
 
+from reach_registry.store import embedded
+from reach_registry.store import etcd as etcd_store
 from tests.registry.watching import Watch
 from tests.support.client import Client
+from tests.support.waiting import running
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +38,14 @@ def holder(pair, first):
 def watch(pair, second):
     with Watch(second.using(pair.token("watcher", roles=["service"]))) as watching:
         yield watching
+
+
+@pytest.fixture(params=["embedded", "etcd"])
+async def store(request, etcd, tmp_path, unique):
+    if request.param == "etcd":
+        store = etcd_store.EtcdStore([etcd.address], f"/{unique('store')}/")
+    else:
+        store = embedded.EmbeddedStore(tmp_path)
+    async with running(store.run()):
+        yield store
+    await store.close()

@@ -1,7 +1,6 @@
 """One contract, for etcd and for its stand-in."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import pytest
 from aetcd import rpc
@@ -13,28 +12,7 @@ from reach_registry.store import MAX_OPERATIONS, MAX_WRITE_BYTES, Write, embedde
 from reach_registry.store import etcd as etcd_store
 from reach_registry.sweeper import sweep
 from tests.support.client import refused
-from tests.support.waiting import eventually
-
-
-@asynccontextmanager
-async def running(job):
-    task = asyncio.create_task(job)
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-
-
-@pytest.fixture(params=["embedded", "etcd"])
-async def store(request, etcd, tmp_path, unique):
-    if request.param == "etcd":
-        store = etcd_store.EtcdStore([etcd.address], f"/{unique('store')}/")
-    else:
-        store = embedded.EmbeddedStore(tmp_path)
-    async with running(store.run()):
-        yield store
-    await store.close()
+from tests.support.waiting import eventually, running
 
 
 @pytest.fixture

@@ -113,6 +113,9 @@ class ScriptedMesh(
             await abort(context, ReachError("LEASE_LOST", "register again"))
         return registry_pb2.HeartbeatResponse()
 
+    async def KeepAlive(self, requests, context):  # noqa: N802
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "use the plain calls")
+
     async def Deregister(self, request, context):  # noqa: N802
         return registry_pb2.DeregisterResponse()
 

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import time
+from contextlib import asynccontextmanager
 
 
 def until(condition, timeout=30):
@@ -34,3 +35,13 @@ def revive(processes):
             process.start()
     for process in processes:
         process.wait_ready()
+
+
+@asynccontextmanager
+async def running(job):
+    task = asyncio.create_task(job)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

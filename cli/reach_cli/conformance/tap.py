@@ -58,6 +58,8 @@ class Tap(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(
                 handler.stream_stream, self._from_agent, self._to_agent
             )
+        if handler and method == "KeepAlive":
+            return grpc.stream_stream_rpc_method_handler(handler.stream_stream, None, self._kept)
         watchers = {
             "Discover": self._discover,
             "Register": self._register,
@@ -74,9 +76,20 @@ class Tap(grpc.aio.ServerInterceptor):
 
     async def _discover(self, relay: _Unary, request: bytes, context: Context) -> bytes:
         found = registry_pb2.DiscoverResponse.FromString(await relay(request, context))
+        self._stand_in(found)
+        return found.SerializeToString()
+
+    def _stand_in(self, found: registry_pb2.DiscoverResponse) -> None:
         for replica in found.replicas:
             replica.address = self.address
-        return found.SerializeToString()
+
+    def _kept(self, message: bytes) -> bytes:
+        response = registry_pb2.KeepAliveResponse.FromString(message)
+        self._stand_in(response.discovered)
+        self.seen.heartbeats += response.HasField("renewed")
+        if response.HasField("error"):
+            self.seen.heartbeat_refusal = response.error.message
+        return response.SerializeToString()
 
     async def _register(self, relay: _Unary, request: bytes, context: Context) -> bytes:
         seen, parsed = self.seen, registry_pb2.RegisterRequest.FromString(request)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from functools import partial
 from typing import NoReturn
 
@@ -14,6 +15,11 @@ from agentreach.v1.executor_pb2 import AttachRequest
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import keep_running
+
+# In heartbeats, how often a stream gets an empty message. Whatever the pings, a load balancer, as
+# may stand before the relay, commonly closes a silent one after a minute, and a sidecar after five.
+RELAYED_EVERY = 3
+DIRECT_EVERY = 15
 
 
 class Attachments:
@@ -81,11 +87,15 @@ class Attachments:
                 keeper.cancel()
 
     async def _beat(self, interval_s: float) -> NoReturn:
+        turn = random.randrange(DIRECT_EVERY)
         while True:
-            await asyncio.sleep(interval_s)
+            # At a round time, so that an executor wakes once for many agents.
+            await asyncio.sleep(interval_s - time.time() % (interval_s / DIRECT_EVERY))
+            turn += 1
             streams = self._worker.streams
             for stream in streams:
-                stream.outgoing.put(AttachRequest())
+                if turn % (DIRECT_EVERY if stream.way.direct else RELAYED_EVERY) == 0:
+                    stream.outgoing.put(AttachRequest())
             if streams and (orphans := self._worker.orphans()):
                 random.choice(streams).outgoing.put(AttachRequest(orphans=orphans))
 

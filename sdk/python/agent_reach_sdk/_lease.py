@@ -91,14 +91,17 @@ class Lease:
             await pause(self._renew_now, self._interval_s)
         while True:
             started = self._link.loop.time()
-            await self._renew()
+            asked_s = await self._renew()
             self._last_complaint = ""
-            await pause(self._renew_now, started + self._interval_s - self._link.loop.time())
+            left_s = started + self._interval_s - self._link.loop.time()
+            await pause(self._renew_now, asked_s if 0 < asked_s <= self._interval_s else left_s)
 
-    async def _renew(self) -> None:
+    async def _renew(self) -> float:
+        """Returns in how many seconds the registry would like the next heartbeat, or 0."""
+        asked_s = 0.0
         async with self._turn:
             if self._agent is not None and self._in_step:
-                await self._heartbeat(self._agent)
+                asked_s = await self._heartbeat(self._agent)
             if (agent := self._agent) is not None and not self._in_step:
                 granted = await self._link.call(
                     lambda channel: RegistryServiceStub(channel).Register,
@@ -106,19 +109,19 @@ class Lease:
                 )
                 self._interval_s = granted.heartbeat_interval_ms / 1000
                 self._in_step = self._agent is agent
+        return asked_s
 
-    async def _heartbeat(self, agent: common_pb2.Agent) -> None:
+    async def _heartbeat(self, agent: common_pb2.Agent) -> float:
         request = registry_pb2.HeartbeatRequest(instance_id=agent.instance_id)
         # Short enough to try another registry within the lease.
         timeout = min(max(self._interval_s, 1.0), RPC_TIMEOUT_S)
         try:
-            await self._link.call(
-                lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout
-            )
+            return await self._link.heartbeat(request, timeout)
         except ReachError as error:
             if error.reason != "LEASE_LOST":
                 raise
             self._in_step = False
+            return 0
 
     def _complain(self, error: ReachError) -> None:
         if self._agent is not None and error.reason != self._last_complaint:

@@ -5,13 +5,14 @@ import logging
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import grpc
 
+from agent_reach_sdk._line import Line
 from agentreach.v1 import registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import REPLICA_HEADER, Metadata, bearer, open_channel
@@ -76,6 +77,7 @@ class Link:
         self._alert_until = 0.0
         self._look_now = asyncio.Event()
         self._polling: asyncio.Task[NoReturn] | None = None
+        self._line: Line | None = None
 
     async def open(self) -> None:
         try:
@@ -86,7 +88,7 @@ class Link:
         self._polling = asyncio.create_task(self._poll())
 
     async def close(self) -> None:
-        await stop(self._polling)
+        await stop(self._polling, self._line.running if self._line else None)
         for channel in self._channels.values():
             await channel.close()
 
@@ -95,10 +97,24 @@ class Link:
     ) -> Response:
         """One unary call to a registry, or through it to another service."""
         address = self._registry()
+        with self._trying(address):
+            method = rpc(self._channel(address))
+            return await method(request, metadata=bearer(token or self._token), timeout=timeout)
+
+    async def heartbeat(self, request: registry_pb2.HeartbeatRequest, timeout: float) -> float:
+        """Returns in how many seconds the registry would like the next one, or 0."""
+        if line := self._open_line():
+            with self._trying(line.address):
+                return await line.heartbeat(request, timeout)
+        await self.call(lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout)
+        return 0
+
+    @contextmanager
+    def _trying(self, address: str) -> Iterator[None]:
+        """A registry that is away, or has lost its store, goes to the back of the queue."""
         try:
             with reach_errors(f"the mesh at {address}"):
-                method = rpc(self._channel(address))
-                return await method(request, metadata=bearer(token or self._token), timeout=timeout)
+                yield
         except ReachError as error:
             if is_outage(error):
                 self._registries.sort(key=lambda other: other == address)
@@ -175,7 +191,26 @@ class Link:
 
     async def refresh(self) -> None:
         await self._refresh_token()
-        found = await self._discover(self._token)
+        await self._learn(await self._discover(self._token))
+
+    async def _look(self) -> None:
+        """Asks the registry only if no stream brings its news, and then opens one."""
+        await self._refresh_token()
+        if (line := self._open_line()) and line.discovered:
+            await self._learn(line.discovered)
+            return
+        await self.refresh()
+        if self._line:
+            await stop(self._line.running)
+        address = self._registry()
+        self._line = Line(address, self._channel(address), self._token)
+
+    def _open_line(self) -> Line | None:
+        line = self._line
+        current = line and (line.address, line.token) == (self._registry(), self._token)
+        return line if line and line.discovered and current else None
+
+    async def _learn(self, found: registry_pb2.DiscoverResponse) -> None:
         replicas = sorted(found.replicas, key=lambda replica: replica.replica_id)
         listed = {each.address: each.replica_id for each in replicas if each.service == "executor"}
         # Listings lapse while the registry is away, though the executors live on.
@@ -239,7 +274,7 @@ class Link:
             alert = away or time.monotonic() < self._alert_until
             await pause(self._look_now, min(self._poll_s, ALERT_POLL_S) if alert else self._poll_s)
             try:
-                await self.refresh()
+                await self._look()
             except ReachError as error:
                 if not away:
                     log.warning("%s cannot use the registry: %s", self._agent_id, error)

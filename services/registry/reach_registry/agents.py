@@ -14,6 +14,7 @@ from reach_model.endpoints import AllowList
 from reach_model.identity import Caller
 from reach_registry import admission, keys
 from reach_registry.catalog import Catalog
+from reach_registry.cohorts import Cohorts
 from reach_registry.mirror import Mirror
 from reach_registry.outbox import Outbox
 from reach_registry.presence import Presence, registration_record, remember_skills
@@ -35,6 +36,7 @@ class Agents:
         self._catalog = catalog
         self._outbox = outbox
         self._presence = presence
+        self._cohorts = Cohorts(catalog, presence)
         self._allowed = allowed
 
     async def register(self, agent: Agent, caller: Caller) -> None:
@@ -83,6 +85,10 @@ class Agents:
 
     async def heartbeat(self, agent_id: str, instance_id: str, caller: Caller) -> None:
         await self._presence.heartbeat(_key(agent_id, instance_id, caller))
+
+    async def paced_beat(self, agent_id: str, instance_id: str, caller: Caller) -> float:
+        """A heartbeat of an agent that can be told in how many seconds to send the next."""
+        return await self._cohorts.heartbeat(_key(agent_id, instance_id, caller))
 
     async def deregister(self, agent_id: str, instance_id: str, caller: Caller) -> None:
         await self._remove(_key(agent_id, instance_id, caller), caller)
@@ -154,7 +160,7 @@ class Agents:
         await self._mirror.transact([key, *keys.ALL_SKILL_FENCES], decide)
 
     def _reusable_lease(self, key: str, agent: Agent) -> Lease | None:
-        before, lease = self._catalog.agents.get(key), self._catalog.leases.get(key)
+        before, lease = self._catalog.agents.get(key), self._catalog.own_lease(key)
         if before and lease and before.heartbeat_interval_ms == agent.heartbeat_interval_ms:
             return Lease(lease, before.lease_ms // 1000)
         return None

@@ -1,13 +1,16 @@
 """RegistryService: checks the service role, hands each RPC to its part and records refusals."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 from agentreach.v1 import registry_pb2 as pb
 from agentreach.v1.audit_pb2 import Record
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB, MAX_KEY_CHARS
+from agentreach.wire.tasks import first_to_end
 from reach_model.identity import Caller
 from reach_registry import keys
 from reach_registry.agents import Agents
@@ -20,8 +23,11 @@ from reach_registry.outbox import Outbox
 from reach_registry.replicas import Replicas
 from reach_registry.store import Write
 from reach_server.auth import Authenticator
+from reach_server.rpc import Stream
 
 MAX_ANCHOR_BYTES = 4 * KIB
+
+KeepAliveStream = Stream[pb.KeepAliveRequest, pb.KeepAliveResponse]
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,30 @@ class RegistryApi:
     async def heartbeat(self, request: pb.HeartbeatRequest, caller: Caller) -> pb.HeartbeatResponse:
         await self.agents.heartbeat(request.agent_id, request.instance_id, caller)
         return pb.HeartbeatResponse()
+
+    async def keep_alive(self, stream: KeepAliveStream, caller: Caller) -> None:
+        turn = asyncio.Lock()  # Only one write may be in flight.
+
+        async def announce_replicas() -> NoReturn:
+            while True:
+                changed = self.feed.next_change(pb.TOPIC_REPLICAS)
+                async with turn:
+                    found = await self.discover(pb.DiscoverRequest(), caller)
+                    await stream.write(pb.KeepAliveResponse(discovered=found))
+                await changed.wait()
+
+        async def answer_heartbeats() -> None:
+            async for request in stream:
+                ids, response = request.heartbeat, pb.KeepAliveResponse()
+                try:
+                    next_in_s = await self.agents.paced_beat(ids.agent_id, ids.instance_id, caller)
+                    response.renewed.next_in_ms = round(next_in_s * 1000)
+                except ReachError as error:
+                    response.error.CopyFrom(error.to_proto())
+                async with turn:
+                    await stream.write(response)
+
+        await first_to_end(announce_replicas(), answer_heartbeats())
 
     async def deregister(
         self, request: pb.DeregisterRequest, caller: Caller

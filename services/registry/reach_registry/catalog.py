@@ -46,6 +46,7 @@ class Catalog:
         # By the key of an agent or replica: its lease, or that it is listed without one.
         self.leases: dict[str, int] = {}
         self.lapsed: set[str] = set()
+        self.holders: dict[int, set[str]] = {}  # `leases`, the other way round
         # By skill name, then by the key in `agents` or `departed`.
         self.offers: dict[str, dict[str, Offer]] = {}
         self.forgotten: dict[str, Item] = {}
@@ -89,6 +90,11 @@ class Catalog:
             name = self._touched_skills.pop()
             self._publish(TOPIC_AGENTS, f"skills/{name}", known_skill=self.known_skill(name))
         return self._feed.just_changed
+
+    def own_lease(self, key: str) -> int | None:
+        """None also if it is shared: renewing that would speak for the other holders."""
+        lease = self.leases.get(key)
+        return lease if lease is not None and len(self.holders[lease]) == 1 else None
 
     def documents(self) -> Iterator[Document]:
         for shard in self.shards.values():
@@ -166,7 +172,13 @@ class Catalog:
 
     def _lease(self, key: str, item: Item | None) -> None:
         holder = key.removeprefix(keys.ALIVE)
-        _set(self.leases, holder, item.lease if item else None)
+        if (old := self.leases.pop(holder, None)) is not None:
+            self.holders[old].remove(holder)
+            if not self.holders[old]:
+                del self.holders[old]
+        if item is not None:
+            self.leases[holder] = item.lease
+            self.holders.setdefault(item.lease, set()).add(holder)
         self._note_lapse(holder)
 
     def _note_lapse(self, key: str) -> None:

@@ -33,6 +33,11 @@ class Feed:
         self._entries: defaultdict[int, dict[str, Entry]] = defaultdict(dict)
         self._changed_at: dict[int, int] = {}
         self._watchers: set[_Watcher] = set()
+        self._next_changes: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def next_change(self, topic: int) -> asyncio.Event:
+        """Set by the topic's next change, and not cleared again."""
+        return self._next_changes[topic]
 
     def entries(self, topic: int) -> Iterable[Entry]:
         return self._entries[topic].values()
@@ -55,6 +60,8 @@ class Feed:
             entries[news.key] = news
         self._changed_at[topic] = self.revision
         self.just_changed.add(topic)
+        if awaited := self._next_changes.pop(topic, None):
+            awaited.set()
         for watcher in self._watchers:
             if topic in watcher.topics and watcher.backlog is not None:
                 watcher.backlog[news.key] = news

@@ -7,7 +7,7 @@ silence. Until then a heartbeat gets a new lease, and watchers notice nothing.
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -62,8 +62,7 @@ class Presence:
         def decide_with(lease: Lease, write: Write) -> None:
             decide(write, lease)
             if self._catalog.leases.get(key) != lease.id:
-                write.values[keys.ALIVE + key] = b""
-                write.leases[keys.ALIVE + key] = lease.id
+                _put_under(lease, write, key)
 
         if lease is None or not await self.renew(lease.id):
             lease = await self._mirror.patiently(partial(self._mirror.store.grant, ttl_s))
@@ -77,7 +76,12 @@ class Presence:
         return lease
 
     async def heartbeat(self, key: str) -> None:
-        if await self.renew(self._catalog.leases.get(key)):
+        lease = self._catalog.leases.get(key)
+        if lease is None or self._catalog.own_lease(key):
+            kept = await self.renew(lease)
+        else:
+            kept = await self.move({key: lease}, self._catalog.agents[key].lease_ms // 1000)
+        if kept:
             return
 
         def listed(*_: object) -> Agent:
@@ -87,6 +91,18 @@ class Presence:
 
         agent = await self._mirror.transact([key], listed)
         await self.enlist(key, agent.lease_ms // 1000, listed)
+
+    async def move(self, leases: Mapping[str, int], ttl_s: int) -> bool:
+        """Puts the keys that still have these leases under one new one. Says if that was all."""
+        lease = await self._mirror.patiently(partial(self._mirror.store.grant, ttl_s))
+
+        def decide(write: Write) -> bool:
+            for key, old in leases.items():
+                if self._catalog.leases.get(key) == old:
+                    _put_under(lease, write, key)
+            return len(write.values) == len(leases)
+
+        return await self._mirror.transact([keys.ALIVE + key for key in leases], decide)
 
     def remove(self, write: Write, key: str) -> None:
         write.values[key] = write.values[keys.ALIVE + key] = None
@@ -126,6 +142,11 @@ class Presence:
         if dropped and key.startswith(keys.AGENTS):
             EXPIRIES.inc()
         return dropped
+
+
+def _put_under(lease: Lease, write: Write, key: str) -> None:
+    write.values[keys.ALIVE + key] = b""
+    write.leases[keys.ALIVE + key] = lease.id
 
 
 def remember_skills(write: Write, agent: Agent, keeping: Collection[str] = ()) -> None:

@@ -54,6 +54,11 @@ class RegistryServiceStub:
                 request_serializer=agentreach_dot_v1_dot_registry__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=agentreach_dot_v1_dot_registry__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
+        self.KeepAlive = channel.stream_stream(
+                '/agentreach.v1.RegistryService/KeepAlive',
+                request_serializer=agentreach_dot_v1_dot_registry__pb2.KeepAliveRequest.SerializeToString,
+                response_deserializer=agentreach_dot_v1_dot_registry__pb2.KeepAliveResponse.FromString,
+                _registered_method=True)
         self.Deregister = channel.unary_unary(
                 '/agentreach.v1.RegistryService/Deregister',
                 request_serializer=agentreach_dot_v1_dot_registry__pb2.DeregisterRequest.SerializeToString,
@@ -156,6 +161,15 @@ class RegistryServiceServicer:
     def Heartbeat(self, request, context):
         """Renews the lease. Fails with LEASE_LOST (NOT_FOUND) once it has expired:
         call Register again with the same instance_id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepAlive(self, request_iterator, context):
+        """Discover and Heartbeat on one stream, at a fraction of their cost to the
+        mesh. What Discover would answer comes first, and again when it changes.
+        Each request gets one `renewed` or `error`, in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -284,6 +298,11 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=agentreach_dot_v1_dot_registry__pb2.HeartbeatRequest.FromString,
                     response_serializer=agentreach_dot_v1_dot_registry__pb2.HeartbeatResponse.SerializeToString,
+            ),
+            'KeepAlive': grpc.stream_stream_rpc_method_handler(
+                    servicer.KeepAlive,
+                    request_deserializer=agentreach_dot_v1_dot_registry__pb2.KeepAliveRequest.FromString,
+                    response_serializer=agentreach_dot_v1_dot_registry__pb2.KeepAliveResponse.SerializeToString,
             ),
             'Deregister': grpc.unary_unary_rpc_method_handler(
                     servicer.Deregister,
@@ -442,6 +461,33 @@ class RegistryService:
             '/agentreach.v1.RegistryService/Heartbeat',
             agentreach_dot_v1_dot_registry__pb2.HeartbeatRequest.SerializeToString,
             agentreach_dot_v1_dot_registry__pb2.HeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepAlive(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/agentreach.v1.RegistryService/KeepAlive',
+            agentreach_dot_v1_dot_registry__pb2.KeepAliveRequest.SerializeToString,
+            agentreach_dot_v1_dot_registry__pb2.KeepAliveResponse.FromString,
             options,
             channel_credentials,
             insecure,

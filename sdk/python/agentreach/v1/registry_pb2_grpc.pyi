@@ -52,6 +52,11 @@ class RegistryServiceStub:
     """Renews the lease. Fails with LEASE_LOST (NOT_FOUND) once it has expired:
     call Register again with the same instance_id.
     """
+    KeepAlive: _grpc.StreamStreamMultiCallable[_registry_pb2.KeepAliveRequest, _registry_pb2.KeepAliveResponse]
+    """Discover and Heartbeat on one stream, at a fraction of their cost to the
+    mesh. What Discover would answer comes first, and again when it changes.
+    Each request gets one `renewed` or `error`, in order.
+    """
     Deregister: _grpc.UnaryUnaryMultiCallable[_registry_pb2.DeregisterRequest, _registry_pb2.DeregisterResponse]
     """Stops new dispatch to the process at once; its running tasks go on.
     Succeeds if it is already gone.
@@ -120,6 +125,11 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     Heartbeat: _aio.UnaryUnaryMultiCallable[_registry_pb2.HeartbeatRequest, _registry_pb2.HeartbeatResponse]  # type: ignore[assignment]
     """Renews the lease. Fails with LEASE_LOST (NOT_FOUND) once it has expired:
     call Register again with the same instance_id.
+    """
+    KeepAlive: _aio.StreamStreamMultiCallable[_registry_pb2.KeepAliveRequest, _registry_pb2.KeepAliveResponse]  # type: ignore[assignment]
+    """Discover and Heartbeat on one stream, at a fraction of their cost to the
+    mesh. What Discover would answer comes first, and again when it changes.
+    Each request gets one `renewed` or `error`, in order.
     """
     Deregister: _aio.UnaryUnaryMultiCallable[_registry_pb2.DeregisterRequest, _registry_pb2.DeregisterResponse]  # type: ignore[assignment]
     """Stops new dispatch to the process at once; its running tasks go on.
@@ -204,6 +214,17 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_registry_pb2.HeartbeatResponse, _abc.Awaitable[_registry_pb2.HeartbeatResponse]]:
         """Renews the lease. Fails with LEASE_LOST (NOT_FOUND) once it has expired:
         call Register again with the same instance_id.
+        """
+
+    @_abc_1.abstractmethod
+    def KeepAlive(
+        self,
+        request_iterator: _MaybeAsyncIterator[_registry_pb2.KeepAliveRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_registry_pb2.KeepAliveResponse], _abc.AsyncIterator[_registry_pb2.KeepAliveResponse]]:
+        """Discover and Heartbeat on one stream, at a fraction of their cost to the
+        mesh. What Discover would answer comes first, and again when it changes.
+        Each request gets one `renewed` or `error`, in order.
         """
 
     @_abc_1.abstractmethod

@@ -6,23 +6,30 @@ from pathlib import Path
 import grpc
 
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MAX_MESSAGE_BYTES
+from agentreach.wire.limits import MAX_MESSAGE_BYTES, MIB
 
 Metadata = tuple[tuple[str, str], ...]
 
 # Names the replica that the registry should relay a call to.
 REPLICA_HEADER = "reach-replica"
 
+# As much as Linux lets a TCP connection have in flight by default.
+_WINDOW_BYTES = 4 * MIB
+
 _BOTH_ENDS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
     # This one, not keepalive_timeout_ms, decides when a frozen peer is dropped.
     ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Tuning the window takes a ping each way for every lone message, such as a heartbeat.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", _WINDOW_BYTES),
 ]
 CLIENT_OPTIONS = [
     *_BOTH_ENDS,
+    ("grpc.keepalive_time_ms", 10_000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
     # Otherwise even loopback traffic follows http_proxy.
@@ -32,6 +39,8 @@ CLIENT_OPTIONS = [
 ]
 SERVER_OPTIONS = [
     *_BOTH_ENDS,
+    # Later than the client's ping, which then serves both ends.
+    ("grpc.keepalive_time_ms", 11_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Otherwise a second server shares a port that is in use, without an error.
     ("grpc.so_reuseport", 0),

@@ -1,86 +1,145 @@
 """Measures a large mesh and start-up times: `python -m bench.scale [NAME ...]`."""
 
 import asyncio
+import json
+import math
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE
 from typing import Any
 
 import psutil
 import uvloop
 
 from agent_reach_sdk import AsyncAgent, AsyncTask
-from bench.systems.mesh import SERVICES
+from agentreach.v1 import registry_pb2
+from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
+from agentreach.wire.channels import bearer, open_channel
+from agentreach.wire.limits import DEFAULT_HEARTBEAT_MS
+from bench import crowd, history
 from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
 from tools.programs import TOOLS
-from tools.servers import Etcd
+from tools.servers import Etcd, Postgres
 
 AGENTS = 5_000  # with two skills each
-IDLE_S = 20.0
+CROWD_PROCESSES = 4
+ARRIVALS_A_SECOND = 70
+HEARTBEAT_S = DEFAULT_HEARTBEAT_MS / 1000
+SETTLE_S = HEARTBEAT_S  # The last to come has then had a heartbeat answered.
+IDLE_S = 60.0  # longer than a lease, and a whole number of every period in the mesh
+SAMPLES = 25
 WATCHED_TASKS = 10_000
-AT_ONCE = 50
-PATIENCE_S = 600
+RECORDS = 1_000_000
+QUERY_TARGET_MS = 100
+PATIENCE_S = 1200
 
 
 @contextmanager
-def _mesh() -> Iterator[tuple[LocalMesh, dict[str, psutil.Process]]]:
+def _mesh(database: str | None = None) -> Iterator[tuple[LocalMesh, dict[str, psutil.Process]]]:
     with (
         tempfile.TemporaryDirectory(prefix="bench-", dir=TOOLS) as folder,
         Etcd(Path(folder)) as etcd,
         LocalMesh(
-            Path(folder), etcd=etcd.address, services=SERVICES, settings=WITHOUT_MODEL
+            Path(folder), etcd=etcd.address, database=database, settings=WITHOUT_MODEL
         ) as mesh,
     ):
         pids = {"etcd": etcd.pids[0]} | {each.service: each.pid for each in mesh.processes}
-        yield mesh, {name: psutil.Process(pid) for name, pid in pids.items()}
+        try:
+            yield mesh, {name: psutil.Process(pid) for name, pid in pids.items()}
+        finally:
+            mesh.kill()
 
 
 async def _join(
     mesh: LocalMesh, name: str, *handlers: Callable[..., Any], **options: Any
 ) -> AsyncAgent:
-    agent = AsyncAgent(agent_id=name, **options)
-    for number, handler in enumerate(handlers):
-        agent.skill(f"{name}.skill{number}", scope="read_only", allowed_callers=["*"])(handler)
-    await agent.connect(mesh.address, token=mesh.token(name, provides=["*"]))
-    if handlers:
-        await agent.register()
-    return agent
+    token = mesh.token(name, provides=["*"])
+    return await crowd.join(mesh.address, name, token, *handlers, **options)
 
 
-async def _echo(**payload: Any) -> Any:
-    return payload
+@contextmanager
+def _crowd(mesh: LocalMesh, count: int) -> Iterator[None]:
+    """They arrive over a whole number of heartbeats, so that theirs are spread evenly."""
+    arriving_s = HEARTBEAT_S * math.ceil(count / ARRIVALS_A_SECOND / HEARTBEAT_S)
+    command = [sys.executable, "-m", "bench.crowd", mesh.address]
+    with ExitStack() as stack:
+        outputs = []
+        for first in range(CROWD_PROCESSES):
+            names = [f"agent{number}" for number in range(first, count, CROWD_PROCESSES)]
+            tokens = {name: mesh.token(name, provides=["*"]) for name in names}
+            process = subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, text=True, start_new_session=True
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            orders = {"tokens": tokens, "every_s": arriving_s / len(names)}
+            print(json.dumps(orders), file=process.stdin, flush=True)
+            assert process.stdout is not None
+            outputs.append(process.stdout)
+        if sum(int(output.readline() or 0) for output in outputs) != count:
+            raise ChildProcessError("not every agent could register")
+        yield
 
 
-async def agents() -> str:
-    """SDK agents, each with its own connections, that do nothing."""
-    with _mesh() as (mesh, processes):
-        joined: list[AsyncAgent] = []
-        for first in range(0, AGENTS, AT_ONCE):
-            names = (f"agent{number}" for number in range(first, first + AT_ONCE))
-            joined += await asyncio.gather(*(_join(mesh, name, _echo, _echo) for name in names))
-        before = {name: sum(each.cpu_times()[:2]) for name, each in processes.items()}
-        await asyncio.sleep(IDLE_S)
-        used = {name: sum(each.cpu_times()[:2]) - before[name] for name, each in processes.items()}
-        routable_ms = []
-        for number in range(9):
-            late = await _join(mesh, f"late{number}")
-            late.skill(f"late{number}", scope="read_only", allowed_callers=["*"])(_echo)
-            began = time.perf_counter()
-            await late.register()
-            await (await joined[0].invoke_skill(f"late{number}")).wait_result()
-            routable_ms.append(1000 * (time.perf_counter() - began))
-        mesh.kill()
-    shares = ", ".join(f"{name} {seconds / IDLE_S:.0%}" for name, seconds in used.items())
+def _cpu_seconds(processes: dict[str, psutil.Process]) -> Counter[str]:
+    return Counter(
+        {
+            name: sum(sum(each.cpu_times()[:2]) for each in (top, *top.children(recursive=True)))
+            for name, top in processes.items()
+        }
+    )
+
+
+async def _registrations(mesh: LocalMesh) -> dict[str, int]:
+    """When each listed process registered. One that was dropped and came back has a new time."""
+    listed: dict[str, int] = {}
+    request = registry_pb2.ListAgentsRequest()
+    async with open_channel(mesh.address, None) as channel:
+        list_agents = RegistryServiceStub(channel).ListAgents
+        while True:
+            page = await list_agents(request, metadata=bearer(mesh.admin_token))
+            listed |= {agent.instance_id: agent.registered_at_ms for agent in page.agents}
+            if not page.next_page_token:
+                return listed
+            request.page_token = page.next_page_token
+
+
+async def _routable_ms(mesh: LocalMesh, caller: AsyncAgent, name: str) -> float:
+    late = await _join(mesh, name, crowd.echo, crowd.echo)
+    began = time.perf_counter()
+    await late.register()
+    await (await caller.invoke_skill(f"{name}.skill0")).wait_result()
+    return 1000 * (time.perf_counter() - began)
+
+
+async def agents(count: int = AGENTS, idle_s: float = IDLE_S) -> str:
+    with _mesh() as (mesh, processes), _crowd(mesh, count):
+        listed = await _registrations(mesh)
+        await asyncio.sleep(SETTLE_S)
+        before = _cpu_seconds(processes)
+        await asyncio.sleep(idle_s)
+        used = _cpu_seconds(processes) - before
+        if len(listed) != count or await _registrations(mesh) != listed:
+            raise RuntimeError("some agents did not stay registered")
+        caller = await _join(mesh, "caller")
+        for number in range(0, count, math.ceil(count / SAMPLES)):
+            await (await caller.invoke_skill(f"agent{number}.skill1")).wait_result()
+        routable = [await _routable_ms(mesh, caller, f"late{number}") for number in range(SAMPLES)]
+        megabytes = sum(each.memory_info().rss for each in processes.values()) / 2**20
+    shares = ", ".join(f"{name} {used[name] / idle_s:.1%}" for name in processes)
     return (
-        f"{AGENTS:,} idle agents: {sum(used.values()) / IDLE_S:.0%} of a core ({shares}); "
-        f"from register() to a first result: {median(routable_ms):.0f} ms"
+        f"{count:,} idle agents: {used.total() / idle_s:.1%} of a core ({shares}) "
+        f"and {megabytes:,.0f} MiB; from register() to a first result: "
+        f"median {median(routable):.0f} ms, slowest of {SAMPLES} {max(routable):.0f} ms"
     )
 
 
@@ -101,6 +160,7 @@ async def watched() -> str:
             await _join(mesh, "worker", hold, max_concurrency=0),
             await _join(mesh, "caller"),
         )
+        await worker.register()
         calls = (
             caller.invoke_skill("worker.skill0", {"n": n}, sync_wait_ms=0)
             for n in range(WATCHED_TASKS)
@@ -116,9 +176,29 @@ async def watched() -> str:
     return f"{WATCHED_TASKS:,} running tasks, each watched: the executor holds {megabytes:.0f} MiB"
 
 
+async def queries(database: str | None = None, count: int = RECORDS) -> str:
+    with _mesh(database) as (mesh, _):
+        times = await history.time_queries(mesh, await history.fill(mesh, count))
+    slowest = sorted(times, key=times.__getitem__, reverse=True)
+    shown = slowest[:1] + [name for name in slowest[1:] if times[name] >= QUERY_TARGET_MS]
+    store = "PostgreSQL" if database else "SQLite"
+    return (
+        f"{len(times)} queries among {count:,} tasks and audit records in {store}: "
+        f"median {median(times.values()):.0f} ms; slowest:"
+    ) + "".join(f"\n  {times[name]:.0f} ms {name}" for name in shown)
+
+
+async def queries_on_postgres() -> str:
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-", dir=TOOLS) as folder,
+        Postgres(Path(folder)) as postgres,
+    ):
+        return await queries(postgres.create_database())
+
+
 def _seconds_until(command: list[str], word: bytes) -> float:
     began = time.perf_counter()
-    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, *command], stdout=PIPE) as process:
         assert process.stdout is not None
         if not any(word in line for line in process.stdout):
             raise ChildProcessError(f"{command} ended without printing {word!r}")
@@ -145,6 +225,8 @@ MEASUREMENTS: dict[str, Callable[[], Awaitable[str]]] = {
     "start-up": start_up,
     "watched": watched,
     "agents": agents,
+    "queries": queries,
+    "queries-postgres": queries_on_postgres,
 }
 
 
@@ -152,7 +234,7 @@ async def main(names: list[str]) -> None:
     for name in names:
         async with asyncio.timeout(PATIENCE_S):
             print(await MEASUREMENTS[name](), flush=True)
-    os._exit(0)  # Thousands of agents would take long to find that their mesh has gone.
+    os._exit(0)  # The agents that are left would take long to find that their mesh has gone.
 
 
 if __name__ == "__main__":

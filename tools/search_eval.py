@@ -8,7 +8,7 @@ import argparse
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
@@ -30,7 +30,8 @@ from reach_model.schemas import compile_schema
 TOP_K = 5
 SKILLS_PER_AGENT = 200
 INDEXING_LIMIT_S = 1800
-TIMED_QUERIES = 60  # of each set, roughly, spread evenly through it
+PROBE = "is the index ready"
+TIMED_QUERIES = 250  # of each set, roughly, spread evenly through it
 NARROW_SKILLS = 100
 _TYPE_NAMES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string"}
 _TYPE_NAMES |= {"list": "array", "dict": "object"}
@@ -62,13 +63,15 @@ class Bench:
             for number, (who, skill) in enumerate(grants)
         )
         self._registry.Apply(registry_pb2.ApplyRequest(documents=routes), metadata=self._admin)
-        deadline = time.monotonic() + INDEXING_LIMIT_S
-        while (answer := self.search("is the index ready", "wide")).indexing:
-            if time.monotonic() > deadline:
-                raise SystemExit(f"the index is not ready: {answer.notice}")
-            time.sleep(0.5)
-        if answer.notice:
-            print(answer.notice)
+        _wait_until(lambda: not self.search(PROBE, "wide").indexing, "the skills")
+        if notice := self.search(PROBE, "wide").notice:
+            print(notice)
+
+    def wait_for_words(self) -> None:
+        """Until a model's vocabulary is embedded, searches give the same results more slowly."""
+        router = self._mesh["router"]
+        if (loaded := router.logged("search_model_loaded")) and loaded["words"]:
+            _wait_until(lambda: router.logged("search_words_embedded"), "the model's words")
 
     def search(self, query: str, who: str) -> router_pb2.SearchResponse:
         request = router_pb2.SearchRequest(query=query, top_k=TOP_K)
@@ -78,6 +81,14 @@ class Bench:
         started = time.perf_counter()
         self.search(query, who)
         return (time.perf_counter() - started) * 1000
+
+
+def _wait_until(embedded: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + INDEXING_LIMIT_S
+    while not embedded():
+        if time.monotonic() > deadline:
+            raise SystemExit(f"{what} were not embedded in {INDEXING_LIMIT_S} s")
+        time.sleep(0.5)
 
 
 @contextmanager
@@ -165,6 +176,7 @@ def report_latency(folders: Sequence[Path], size: int) -> None:
         names.add(name)
         tools.append(tool | {"name": name})
     with bench_of(tools) as bench:
+        bench.wait_for_words()
         print(f"milliseconds for one search at a time among {size:,} skills")
         for folder in folders:
             rows = read(folder / "queries.jsonl")

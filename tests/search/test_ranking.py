@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentreach.v1.common_pb2 import Skill
-from reach_router.search import text
+from reach_router.search import ranking, text
 from reach_router.search.cache import VectorCache
+from reach_router.search.embedders import unit
 from reach_router.search.index import Index
+from reach_router.search.meaning import Reading
 from reach_router.search.ranking import rank
 from tools.search_eval import ndcg, recall
 
@@ -22,9 +24,9 @@ def index_of(skills):
     return index
 
 
-def search(index, query, slots=None, top_k=5, vectors=None):
-    slots = np.array(list(index.documents) if slots is None else slots, np.intc)
-    return rank(index, slots, [query, *text.intents(query)], vectors, 0, top_k)
+def search(index, query, slots=None, top_k=5, reading=None):
+    slots = np.array(list(index.documents) if slots is None else slots, np.intp)
+    return rank(index, slots, [query, *text.intents(query)], reading, 0, top_k)
 
 
 NESTED = {"properties": {"legs": {"items": {"properties": {"to": {"description": "A harbour"}}}}}}
@@ -78,7 +80,34 @@ def test_an_index_answers_as_a_new_one_of_only_the_visible_skills(history, query
 def test_a_skill_that_awaits_its_vector_is_found_by_its_words():
     index = index_of(enumerate([Skill(name="old"), Skill(name="new")]))
     index.put_vector(0, index.documents[0], np.array([0.6, 0.8], np.float32))
-    assert search(index, "new", vectors=np.array([[1, 0]], np.float32))[0][0] == "new"
+    assert search(index, "new", reading=Reading(np.array([[1, 0]], np.float32)))[0][0] == "new"
+
+
+def test_a_word_that_the_model_lacks_counts_for_more():
+    index = index_of(enumerate([Skill(name="puzzle"), Skill(name="sudoku")]))
+    nothing = np.zeros((1, 2), np.float32)
+    for slot, document in index.documents.items():
+        index.put_vector(slot, document, np.array([1, 0], np.float32))
+    assert search(index, "sudoku puzzle", reading=Reading(nothing))[0][0] == "puzzle"
+    assert search(index, "sudoku puzzle", reading=Reading(nothing, ["sudoku"]))[0][0] == "sudoku"
+
+
+def test_a_shortlist_keeps_the_best_of_each_intent_by_words_or_by_meaning(monkeypatch):
+    count = 3 * ranking.SHORTLIST
+    index = index_of((slot, Skill(name=f"s{slot}")) for slot in range(count))
+    index.put(1234, text.document(Skill(name="s1234", description="shear wash brush feed yaks")))
+    vectors = unit(np.random.default_rng(0).normal(size=(count, 384)))
+    for slot, document in index.documents.items():
+        index.put_vector(slot, document, vectors[slot])
+    intents = np.array([vectors[7], vectors[900], np.zeros(384)])
+    reading = Reading(unit(np.vstack([intents.sum(axis=0), intents])))
+    query = "Do one thing. Do another. Shear, wash, brush and feed yaks."
+    found = search(index, query, top_k=3, reading=reading)
+    assert {name for name, _ in found} == {"s7", "s900", "s1234"}
+    monkeypatch.setattr(ranking, "SHORTLIST", count)
+    assert dict(search(index, query, top_k=3, reading=reading)) == pytest.approx(
+        dict(found), abs=1e-4
+    )
 
 
 def test_a_refilled_slot_is_left_out_of_an_earlier_search_and_takes_no_old_vector():
@@ -86,7 +115,7 @@ def test_a_refilled_slot_is_left_out_of_an_earlier_search_and_takes_no_old_vecto
     asked_at, old = index.clock, index.documents[0]
     index.put(0, text.document(Skill(name="private")))
     index.put_vector(0, old, np.ones(2, np.float32))
-    assert list(index.unchanged_since(asked_at, np.array([0, 1], np.intc))) == [1]
+    assert list(index.unchanged_since(asked_at, np.array([0, 1], np.intp))) == [1]
     assert 0 in index.unembedded
 
 

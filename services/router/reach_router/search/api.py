@@ -17,7 +17,7 @@ from reach_router.catalogue import Catalogue, Impact
 from reach_router.planner import Planner
 from reach_router.preview import acting_as
 from reach_router.search.child import Child, restarting
-from reach_router.search.messages import Setup
+from reach_router.search.messages import Answer, Setup
 from reach_router.search.slots import Sight, Sights, Slots
 from reach_server import logs
 
@@ -73,10 +73,12 @@ class Search:
         self._barrier = barrier
         self._setup = setup
         self._session: _Session | None = None
+        self._changes = 0
         self._wanted = asyncio.Event()
         self._running = asyncio.Event()
 
     def notify(self, impact: Impact) -> None:
+        self._changes += 1
         if session := self._session:
             session.slots.stale |= impact.names
             session.sights.notify(impact)
@@ -88,16 +90,12 @@ class Search:
         subject, operator = _viewpoint(caller, request.source)
         _check(request)
         self._wanted.set()
-        await self._barrier.catch_up()
-        await self._running.wait()
-        session = self._session
-        if session is None:
-            raise restarting()
-        slots = await session.visible_slots(subject, operator)
-        if session.child.backlog >= MAX_BACKLOG:
-            raise ReachError("OVERLOADED", "too many searches are waiting", retryable=True)
-        top_k = request.top_k or DEFAULT_TOP_K
-        answer = await session.child.ask(request.query, top_k, slots)
+        # The view is seldom behind, so the search need not wait to hear that it is not.
+        was_behind, answer = await asyncio.gather(
+            self._catch_up(), self._ask(request, subject, operator)
+        )
+        if was_behind:
+            answer = await self._ask(request, subject, operator)
         response = router_pb2.SearchResponse(
             mode=SEARCH_MODE_HYBRID if answer.by_meaning else SEARCH_MODE_LEXICAL,
             notice=answer.notice,
@@ -109,6 +107,25 @@ class Search:
             if listing := planner.listing(name):
                 response.skills.append(_summary(listing, score, request.with_input_schemas))
         return response
+
+    async def _catch_up(self) -> bool:
+        """Whether the catalogue changed meanwhile."""
+        changes = self._changes
+        await self._barrier.catch_up()
+        return self._changes != changes
+
+    async def _ask(
+        self, request: router_pb2.SearchRequest, subject: Caller, operator: Caller | None
+    ) -> Answer:
+        await self._running.wait()
+        session = self._session
+        if session is None:
+            raise restarting()
+        slots = await session.visible_slots(subject, operator)
+        if session.child.backlog >= MAX_BACKLOG:
+            raise ReachError("OVERLOADED", "too many searches are waiting", retryable=True)
+        top_k = request.top_k or DEFAULT_TOP_K
+        return await session.child.ask(request.query, top_k, slots)
 
     async def describe(
         self, request: router_pb2.DescribeSkillRequest, caller: Caller

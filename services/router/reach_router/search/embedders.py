@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ Vectors = NDArray[np.float32]
 
 MAX_TOKENS = 128  # what small sentence models are trained on
 MODEL_FILES = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+_WORD = re.compile(r"\d*[a-zA-Z][a-zA-Z\d]*")
 # Each pair means the same and shares no character, so only a model that reads Chinese links them.
 _PARAPHRASES = (
     ("明天会下雨吗", "气象预报"),
@@ -39,8 +41,6 @@ class Embedder(Protocol):
     # Equal for two embedders only if their vectors are.
     identity: str
     batch_size: int
-    # Whether its time grows with each word, enough to be worth sending only a query's gist.
-    prefers_gist: bool
 
     def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors: ...
 
@@ -49,16 +49,19 @@ class LocalModel:
     """A sentence-transformers model with mean pooling, exported to ONNX."""
 
     batch_size = 16
-    prefers_gist = True
 
     def __init__(self, model: str) -> None:
         import onnxruntime  # type: ignore[import-untyped]
         from tokenizers import Tokenizer, Truncation
+        from tokenizers.models import WordPiece
 
         weights = _find(model, MODEL_FILES)
         tokenizer = Tokenizer.from_file(str(_find(model, ["tokenizer.json"])))
         tokenizer.padding, tokenizer.truncation = None, Truncation(MAX_TOKENS)
         self._tokenizer = tokenizer.compile()
+        # Its whole words, commonest first. Other kinds of tokenizer do not tell them from pieces.
+        ids = self._tokenizer.get_vocab() if isinstance(tokenizer.model, WordPiece) else {}
+        self.vocabulary = sorted(filter(_WORD.fullmatch, ids), key=ids.__getitem__)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # The other cores are for routing.
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
@@ -69,6 +72,16 @@ class LocalModel:
     def embed(self, texts: Sequence[str], timeout_s: float) -> Vectors:
         # One by one: a quantized model's vectors depend on what else is in the batch.
         return unit(np.array([self._embed(text) for text in texts]))
+
+    def pieces(self, text: str) -> list[list[str]]:
+        """Those of each word: just one, if it is in the vocabulary."""
+        words: list[list[str]] = []
+        for token in self._tokenizer.tokenize(text, add_special_tokens=False):
+            if token.startswith("##"):
+                words[-1].append(token[2:])
+            else:
+                words.append([token])
+        return words
 
     def _embed(self, text: str) -> Vectors:
         ids = np.array([self._tokenizer.encode(text).ids], np.int64)
@@ -83,7 +96,6 @@ class LocalModel:
 
 class Endpoint:
     batch_size = 16
-    prefers_gist = False
 
     def __init__(self, url: str, model: str, api_key: str) -> None:
         self._url = url.rstrip("/").removesuffix("/embeddings") + "/embeddings"

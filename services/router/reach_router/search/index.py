@@ -1,7 +1,7 @@
 """BM25 postings and vectors by slot, changed one skill at a time. Pure."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from reach_router.search.embedders import Vectors
 from reach_router.search.text import Document
 
-SlotArray = NDArray[np.intc]
+SlotArray = NDArray[np.intp]
 Scores = NDArray[np.float32]
 
 BM25_K1 = 1.5
@@ -73,39 +73,41 @@ class Index:
         """A row for each vector and a column for each slot; meaningless where not embedded."""
         if len(slots) < _FEW * self._end:
             return np.asarray(vectors @ self._vectors[slots].T)
-        return np.asarray((self._vectors[: self._end] @ vectors.T).T[:, slots])
+        return np.asarray((self._vectors[: self._end] @ vectors.T).T.take(slots, axis=1))
 
-    def bm25(self, queries: Sequence[Sequence[str]], slots: SlotArray) -> Scores:
+    def bm25(
+        self, queries: Sequence[Sequence[str]], slots: SlotArray, doubled: Container[str] = ()
+    ) -> Scores:
         """A row for each query and a column for each slot; one term of its own scores about 1.
 
         Every statistic is taken over `slots` alone, or scores would tell of hidden skills.
         """
-        columns = np.full(self._end, -1, np.intc)
-        columns[slots] = np.arange(len(slots))
-        lengths = self._lengths[slots]
-        damping = BM25_K1 * (1 - BM25_B + BM25_B * lengths / (lengths.mean() or 1))
         rows_with: dict[str, set[int]] = {}
         for row, terms in enumerate(queries):
             for term in terms:
                 if term in self._postings:
                     rows_with.setdefault(term, set()).add(row)
-        scores = np.zeros((len(queries), len(slots)), np.float32)
-        for term, rows in rows_with.items():
-            holders, frequencies = self._posting(term)
-            at = columns[holders]
-            seen = at >= 0
-            at, frequencies = at[seen], frequencies[seen]
-            rarity = _idf(len(at), len(slots)) / _idf(1, len(slots))
-            gain = rarity * (BM25_K1 + 1) * frequencies / (frequencies + damping[at])
-            for row in rows:
-                scores[row][at] += gain
-        return scores
+        scores = np.zeros((len(queries), self._end), np.float32)
+        if rows_with:
+            visible = np.zeros(self._end, np.bool_)
+            visible[slots] = True
+            lengths = self._lengths[: self._end] / (self._lengths.take(slots).mean() or 1)
+            damping = BM25_K1 * (1 - BM25_B + BM25_B * lengths)
+            scale = (BM25_K1 + 1) / _idf(1, len(slots))
+            for term, rows in rows_with.items():
+                holders, frequencies = self._posting(term)
+                if seen := np.count_nonzero(visible[holders]):
+                    weight = scale * _idf(int(seen), len(slots)) * (2 if term in doubled else 1)
+                    gain = weight * frequencies / (frequencies + damping[holders])
+                    for row in rows:
+                        scores[row][holders] += gain
+        return scores.take(slots, axis=1)
 
     def _posting(self, term: str) -> tuple[SlotArray, Scores]:
         if term not in self._packed:
             posting = self._postings[term]
             self._packed[term] = (
-                np.fromiter(posting, np.intc),
+                np.fromiter(posting, np.intp),
                 np.fromiter(posting.values(), np.float32),
             )
         return self._packed[term]

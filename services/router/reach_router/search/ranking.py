@@ -4,6 +4,7 @@ import numpy as np
 
 from reach_router.search.embedders import Vectors
 from reach_router.search.index import Index, Scores, SlotArray
+from reach_router.search.meaning import Reading
 from reach_router.search.text import terms
 
 # What a term that only one skill has adds to a similarity of at most 1.
@@ -15,33 +16,46 @@ CONTEXT_SHARE = 0.5
 LEVELLING = 0.6
 # Less than this, with no word in common, is no match.
 MIN_SIMILARITY = 0.05
+# In a large catalogue, only so many skills, the best for the whole query, are tried on each intent.
+SHORTLIST = 500
 
 
 def rank(
     index: Index,
     slots: SlotArray,
     texts: list[str],
-    vectors: Vectors | None,
+    reading: Reading | None,
     baseline: float,
     top_k: int,
 ) -> list[tuple[str, float]]:
-    """`texts` are the query and then its intents. `vectors` has a row for each."""
+    """`texts` are the query and then its intents."""
     if not len(slots):
         return []
-    words = index.bm25([terms(text) for text in texts], slots)
+    # Meaning tells little of a word that the model lacks, so matching it counts for more.
+    doubled = set(terms(" ".join(reading.strange_words))) if reading else ()
+    words = index.bm25([terms(text) for text in texts], slots, doubled)
+    if reading and len(texts) > 1 and len(slots) > 2 * SHORTLIST:
+        whole = _similarity(index, slots, reading.vectors[:1], baseline, words[:1])[0]
+        kept = _best(whole + WORD_WEIGHT * words.max(axis=0), SHORTLIST)
+        slots, words = slots[kept], words[:, kept]
     scores, related = WORD_WEIGHT * words, words.any(axis=0)
-    if vectors is not None:
-        similarity = _similarity(index, slots, vectors, baseline, words)
+    if reading:
+        similarity = _similarity(index, slots, reading.vectors, baseline, words)
         scores += similarity
         related |= similarity.max(axis=0) >= MIN_SIMILARITY
     candidates = np.flatnonzero(related)
     final = _merge_intents(scores)[candidates].round(5)
     if len(final) > top_k:
-        best = final >= np.partition(final, -top_k)[-top_k]
+        best = _best(final, top_k)
         candidates, final = candidates[best], final[best]
     names = (index.documents[slot].name for slot in slots[candidates].tolist())
     matches = zip(names, final.tolist(), strict=True)
     return sorted(matches, key=lambda match: (-match[1], match[0]))[:top_k]
+
+
+def _best(scores: Scores, count: int) -> SlotArray:
+    """Where the highest are, with all that tie, so that the order of slots decides nothing."""
+    return np.flatnonzero(scores >= np.partition(scores, -count)[-count])
 
 
 def _similarity(

@@ -85,8 +85,8 @@ def terms(text: str) -> list[str]:
     for run, word in _RUNS.findall(unicodedata.normalize("NFKC", text)):
         if run:
             pieces += [*run, *map("".join, pairwise(run))]
-        elif len(parts := _HUMPS.split(word)) > 1:  # GitHub is also written github.
-            words += [word, *parts]
+        elif not word.islower() and len(parts := _HUMPS.split(word)) > 1:
+            words += [word, *parts]  # GitHub is also written github.
         else:
             words.append(word)
     words = [word.casefold() for word in words]
@@ -115,6 +115,8 @@ def latin_part(text: str) -> str:
 
 def is_mostly_latin(text: str) -> bool:
     """Two characters of a script without spaces count as a word."""
+    if text.isascii():
+        return True
     latin = other = 0.0
     for run, word in _RUNS.findall(text):
         if run:
@@ -133,6 +135,8 @@ def _content_words(text: str) -> list[str]:
 
 def _is_value(word: str) -> bool:
     """A number or an identifier, but not S3 or MP3."""
+    if word.isalpha():
+        return False
     digits = sum(map(str.isdigit, word))
     return digits > 1 or digits == len(word)
 

@@ -15,9 +15,8 @@ from tenacity import RetryCallState, Retrying, wait_exponential
 
 from agentreach.v1 import common_pb2
 from reach_router.search import text
-from reach_router.search.embedders import Vectors
 from reach_router.search.index import Index
-from reach_router.search.meaning import Meaning
+from reach_router.search.meaning import Meaning, Reading
 from reach_router.search.messages import LENGTH, Answer, Query, Setup, Update, frame
 from reach_router.search.ranking import rank
 from reach_server import logs
@@ -42,6 +41,7 @@ class Worker:
         self._meaning: Meaning | None = None
         self._why_no_model = _LOADING if setup.model else setup.why_lexical
         self._resting_until = 0.0
+        self._searched = False
         if setup.model:
             threading.Thread(target=_or_exit, args=[self._keep_embedding], daemon=True).start()
 
@@ -58,16 +58,20 @@ class Worker:
     def _answer(self, query: Query, asked_at: int) -> None:
         meaning, intents = self._meaning, text.intents(query.text)
         if meaning:
-            vectors, why_lexical = self._embed_query(meaning, query.text, intents)
+            reading, why_lexical = self._embed_query(meaning, query.text, intents)
         else:
-            vectors, why_lexical = None, self._why_no_model
+            reading, why_lexical = None, self._why_no_model
         baseline = meaning.traits.baseline if meaning else 0
+        slots = np.frombuffer(query.slots, np.intc).astype(np.intp)
         with self._lock:
+            if not self._searched:
+                self._searched = True
+                self._lock.notify()
             # A slot that was refilled meanwhile may hold a skill that the caller must not see.
-            slots = self._index.unchanged_since(asked_at, np.frombuffer(query.slots, np.intc))
+            slots = self._index.unchanged_since(asked_at, slots)
             waiting = len(slots) - int(self._index.embedded(slots).sum()) if meaning else 0
-            if vectors is not None and waiting == len(slots) and waiting:
-                vectors, why_lexical = None, "the skills are still being embedded"
+            if reading and waiting == len(slots) and waiting:
+                reading, why_lexical = None, "the skills are still being embedded"
             if why_lexical:
                 notice = f"searched by words alone: {why_lexical}"
             elif waiting:
@@ -75,16 +79,16 @@ class Worker:
             else:
                 notice = ""
             texts = [query.text, *intents]
-            matches = rank(self._index, slots, texts, vectors, baseline, query.top_k)
+            matches = rank(self._index, slots, texts, reading, baseline, query.top_k)
             indexing = why_lexical == _LOADING or waiting > 0
-            answer = Answer(query.number, matches, vectors is not None, notice, indexing)
+            answer = Answer(query.number, matches, reading is not None, notice, indexing)
             self._output.write(frame(answer))
             self._output.flush()
 
     def _embed_query(
         self, meaning: Meaning, query: str, intents: list[str]
-    ) -> tuple[Vectors | None, str]:
-        """Its vectors, or why there are none."""
+    ) -> tuple[Reading | None, str]:
+        """What it means, or why that is not known."""
         if not meaning.can_read(query):
             return None, _UNREADABLE
         if time.monotonic() < self._resting_until:
@@ -98,7 +102,9 @@ class Worker:
 
     def _keep_embedding(self) -> NoReturn:
         meaning = Retrying(wait=_BACKOFF, before_sleep=self._not_loaded)(Meaning, self._setup)
-        logs.info("search_model_loaded", model=self._setup.model, **meaning.traits._asdict())
+        words = len(meaning.lexicon.unlearnt) if meaning.lexicon else 0
+        traits = meaning.traits._asdict()
+        logs.info("search_model_loaded", model=self._setup.model, words=words, **traits)
         self._meaning = meaning
         while True:
             for attempt in Retrying(wait=_BACKOFF, before_sleep=_not_embedded):
@@ -108,16 +114,23 @@ class Worker:
                     self._embed_some(meaning, max(1, meaning.batch_size >> halvings))
 
     def _embed_some(self, meaning: Meaning, limit: int) -> None:
-        index = self._index
+        """Skills and words take turns. A mesh where nobody searches is spared the words."""
+        index, lexicon = self._index, meaning.lexicon
+        unlearnt = lexicon.unlearnt if lexicon else []
         with self._lock:
-            self._lock.wait_for(lambda: index.unembedded)
+            self._lock.wait_for(lambda: index.unembedded or (self._searched and unlearnt))
             batch = {slot: index.documents[slot] for slot in islice(index.unembedded, limit)}
             for slot in batch:  # To the back, so that a failure holds up no others.
                 index.unembedded[slot] = index.unembedded.pop(slot)
-        vectors = meaning.of_documents(list(batch.values()))
-        with self._lock:
-            for (slot, document), vector in zip(batch.items(), vectors, strict=True):
-                index.put_vector(slot, document, vector)
+        if batch:
+            vectors = meaning.of_documents(list(batch.values()))
+            with self._lock:
+                for (slot, document), vector in zip(batch.items(), vectors, strict=True):
+                    index.put_vector(slot, document, vector)
+        if lexicon and self._searched and unlearnt:
+            lexicon.learn_some()
+            if not unlearnt:
+                logs.info("search_words_embedded")
 
     def _not_loaded(self, state: RetryCallState) -> None:
         self._why_no_model = _NOT_LOADED

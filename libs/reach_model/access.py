@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
-from reach_model.conditions import ConditionError, compile_condition
+from reach_model.conditions import compile_condition
 from reach_model.documents import Policy, Route
 from reach_model.identity import Caller
 from reach_model.patterns import matches_any
@@ -172,10 +172,9 @@ def _consider(rule: Route | Policy, facts: Facts) -> Note:
     if not condition.variables <= facts.keys():
         # Only when nothing can run yet: in a listing, or while no provider is online.
         return Note(rule, rule.effect == "allow", "its condition waits for a provider")
-    try:
-        holds = condition.holds(facts)
-    except ConditionError as error:
-        why = f"its condition `{rule.condition}` could not be evaluated: {str(error)[:200]}"
+    holds = condition.outcome(facts)
+    if isinstance(holds, str):
+        why = f"its condition `{rule.condition}` could not be evaluated: {holds}"
         return Note(rule, rule.effect != "allow", why)
     return Note(rule, holds, f"its condition `{rule.condition}` is {'true' if holds else 'false'}")
 

@@ -9,6 +9,7 @@ import msgspec
 from cel_expr_python import cel
 
 MAX_CONDITION_CHARS = 4000
+MAX_CAUSE_CHARS = 200
 # The library's `map` and `filter` take quadratic time.
 MAX_MAPPED_ITEMS = 1000
 
@@ -53,7 +54,7 @@ _STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
 
 
 class ConditionError(Exception):
-    """The condition is neither true nor false for these values."""
+    """The expression has no value for these inputs."""
 
 
 class Condition:
@@ -72,14 +73,15 @@ class Condition:
         }
         self.variables = frozenset(self._fixed | self._fields.keys())
 
-    def holds(self, values: Mapping[str, Any]) -> bool:
-        """Raises ConditionError."""
-        data = {name: values[name] for name in self._fixed}
+    def outcome(self, values: Mapping[str, Any]) -> bool | str:
+        """Whether it holds, or else why it is neither true nor false."""
+        data = {}
+        for name in self._fixed:
+            data[name] = values[name]
         for name, fields in self._fields.items():
-            value = values[name]
-            if "" not in fields and isinstance(value, dict):
-                value = {field: value[field] for field in fields if field in value}
-            data[name] = value
+            value = data[name] = values[name]
+            if "" not in fields and isinstance(value, dict) and not value.keys() <= fields:
+                data[name] = {field: value[field] for field in fields if field in value}
         try:
             if self._maps_lists or (self._fields and rb"\u0000" in msgspec.json.encode(data)):
                 for name in self._fields:
@@ -87,12 +89,12 @@ class Condition:
             result = self._program.eval(None, data)
             outcome = result.value()
         except Exception as error:  # Some faults are raised and others are returned.
-            raise ConditionError(_STATUS.sub("", str(error))) from None
+            return _STATUS.sub("", str(error))[:MAX_CAUSE_CHARS]
         if outcome is True or outcome is False:
             return outcome
         if result.type() == cel.Type.ERROR:
-            raise ConditionError(_STATUS.sub("", outcome))
-        raise ConditionError("its value is not true or false")
+            return _STATUS.sub("", outcome)[:MAX_CAUSE_CHARS]
+        return "its value is not true or false"
 
 
 class Formula:

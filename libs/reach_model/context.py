@@ -11,8 +11,7 @@ from reach_model.fields import fold
 def is_read_only(context_json: str) -> bool:
     """A near miss is refused, not respelt: conditions and handlers see the context as sent."""
     check_size("context", context_json, MAX_CONTEXT_BYTES)
-    jsontext.check(context_json, "context")
-    context = jsontext.loads(context_json, "context")
+    context = jsontext.check(context_json, "context")
     if not isinstance(context, dict):
         raise ReachError("INVALID_ARGUMENT", "the context must be a JSON object")
     mode = context.get("mode")

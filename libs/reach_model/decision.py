@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -18,8 +18,9 @@ from reach_model.preview import Trace
 from reach_model.strict_json import loads_unambiguous
 from reach_model.versions import in_range, parse_range
 
-# A plan remembers this many distinct kinds of call, each with a context no longer than this.
-MEMO_ENTRIES = 32
+T = TypeVar("T")
+
+MEMO_ENTRIES = 16  # askers for a plan, and outcomes for an asker
 MEMO_CONTEXT_CHARS = 512
 
 
@@ -84,6 +85,15 @@ class _Found(Struct):
     split: Route | None = None
 
 
+class _Memory(Struct):
+    """What is known of the calls that differ only in context and payload."""
+
+    facts: Facts
+    by_outcomes: dict[tuple[bool | str, ...], _Found]
+    last: _Found | None = None
+    last_context_json: str = ""
+
+
 def decide(plan: Plan, call: Call) -> Decision:
     return _decide(plan, call, None)
 
@@ -110,10 +120,10 @@ def _decide(plan: Plan, call: Call, trace: Trace | None) -> Decision:
         payload = None
         if plan.reads_payload:
             payload = loads_unambiguous(call.payload_json or "{}", "payload")
-        if trace or plan.routes_read_payload:
-            found = _find(plan, call, payload, trace)
+        if trace or not plan.offers:
+            found = _find(plan, call, _with_input(_facts_about(call), plan, call, payload), trace)
         else:
-            found = _find_again(plan, call)
+            found = _find_again(plan, call, payload)
         if found.refused is None:
             return _run(plan, call, found, payload, trace)
         return _refuse(found.refused.refusal, found.refused.rule)
@@ -129,32 +139,54 @@ def _refuse(error: ReachError | None, rule: str, policy: str = "") -> Decision:
     )
 
 
-def _find_again(plan: Plan, call: Call) -> _Found:
-    """Remembers the first step. The key must hold all that either step reads but the payload."""
+def _find_again(plan: Plan, call: Call, payload: Any) -> _Found:
+    """Calls that every condition judges alike find the same, so the first step is remembered."""
     caller = call.caller
-    context = call.context_json if plan.reads_context else ""
     origin = call.origin if plan.reads_origin else None
-    key = (caller.subject, caller.kind, caller.roles, origin, context, call.version, call.read_only)
-    found: _Found | None = plan.memo.get(key)
-    if found is None:
-        found = _find(plan, call, None, None)
-        if len(plan.memo) >= MEMO_ENTRIES:
-            plan.memo.clear()
-        if len(context) <= MEMO_CONTEXT_CHARS:
-            plan.memo[key] = found
+    asker = (caller.subject, caller.kind, caller.roles, origin, call.version, call.read_only)
+    memory: _Memory | None = plan.memo.get(asker)
+    if memory is None:
+        memory = _remember(plan.memo, asker, _Memory(_facts_about(call), {}))
+    context_json = call.context_json if plan.reads_context else ""
+    if memory.last and memory.last_context_json == context_json:
+        return memory.last
+    facts = _with_input(memory.facts, plan, call, payload)
+    outcomes = tuple([each.outcome(facts | about) for each, about in plan.varying_conditions])
+    alike = memory.by_outcomes.get(outcomes)
+    if alike is None:
+        alike = _remember(memory.by_outcomes, outcomes, _find(plan, call, facts, None))
+        alike.facts = {}  # They hold this call's payload.
+    found = _Found(facts, alike.candidates, alike.refused, alike.split)
+    if not plan.routes_read_payload and len(context_json) <= MEMO_CONTEXT_CHARS:
+        facts["payload"] = None
+        memory.last, memory.last_context_json = found, context_json
     return found
 
 
-def _find(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> _Found:
+def _remember(memo: dict[Any, T], key: object, value: T) -> T:
+    if len(memo) >= MEMO_ENTRIES:
+        memo.clear()
+    memo[key] = value
+    return value
+
+
+def _facts_about(call: Call) -> Facts:
+    return access.facts_about("caller", call.caller) | access.facts_about("origin", call.origin)
+
+
+def _with_input(facts: Facts, plan: Plan, call: Call, payload: Any) -> Facts:
+    facts = {**facts, "payload": payload}
+    if plan.reads_context:
+        facts["context"] = loads_unambiguous(call.context_json or "{}", "context")
+    return facts
+
+
+def _find(plan: Plan, call: Call, facts: Facts, trace: Trace | None) -> _Found:
     if call.version:
         try:
             parse_range(call.version)
         except ValueError as error:
             raise ReachError("INVALID_ARGUMENT", str(error)) from None
-    facts = access.facts_about("caller", call.caller) | access.facts_about("origin", call.origin)
-    facts["payload"] = payload
-    if plan.reads_context:
-        facts["context"] = loads_unambiguous(call.context_json or "{}", "context")
     notes = trace.notes if trace else []
     if not plan.offers:
         return _Found(facts, [], _unknown(plan, call.caller, facts, notes))

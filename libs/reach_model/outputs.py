@@ -20,8 +20,7 @@ def normalized(output_json: str, schema: Schema | None = None) -> str:
     text = _NOISE.sub("", _LINE_END.sub("\n", jsontext.loads(output_json, "output")))
     inner = text.strip(" \t\n")
     try:
-        jsontext.check(inner, "output")
-        value = jsontext.loads(inner, "output")
+        value = jsontext.check(inner, "output")
     except ReachError:
         return jsontext.dumps(text)
     # "1.10" and "1e3" would lose their spelling, and may be a version or a code.

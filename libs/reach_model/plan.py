@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from agentreach.v1 import common_pb2, router_pb2
-from reach_model.conditions import compile_condition
+from reach_model.conditions import Condition, compile_condition
 from reach_model.documents import Policy, Route, parse
 from reach_model.schemas import Schema, compile_schema
 from reach_model.skills import scope_of
@@ -133,6 +133,25 @@ class Plan:
         self.away = [Offer(skill) for skill in proto.away]
         # What `decide` worked out, by all that it depends on. It dies with the plan.
         self.memo: dict[object, Any] = {}
+
+    @cached_property
+    def varying_conditions(self) -> list[tuple[Condition, dict[str, Any]]]:
+        """Those that read the context or payload, each with what it reads about an offer.
+
+        A policy's condition on the payload is left out: it sees each offer's own defaults.
+        """
+        found = {}
+        for rule in (rule for rule in (*self.routes, *self.policies) if rule.condition):
+            condition = compile_condition(rule.condition)
+            names = condition.variables
+            if not (isinstance(rule, Route) if "payload" in names else "context" in names):
+                continue
+            wanted = sorted(name for name in names if name.startswith(("skill.", "provider.")))
+            for offer in (*self.offers, *self.away):
+                if offer.facts.keys() >= set(wanted):
+                    about = {name: offer.facts[name] for name in wanted}
+                    found[rule.condition, repr(about)] = (condition, about)
+        return list(found.values())
 
     @cached_property
     def secret_fields(self) -> tuple[str, ...]:

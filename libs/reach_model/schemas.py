@@ -20,8 +20,7 @@ _DATA = {"const", "default", "enum", "examples", "dependentRequired"}
 class Schema:
     def __init__(self, text: str) -> None:
         try:
-            jsontext.check(text, "schema")
-            schema = jsontext.loads(text, "schema")
+            schema = jsontext.check(text, "schema")
         except ReachError as error:
             raise ValueError(error.message) from None
         if not isinstance(schema, dict | bool):

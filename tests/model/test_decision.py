@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agentreach.v1.common_pb2 import SCOPE_READ_ONLY, SCOPE_WRITE
 from reach_model.decision import Call, decide, explain
@@ -129,6 +130,16 @@ def test_input_is_checked_and_filled_before_policies_see_it(world):
     assert refusal.message.endswith("""field 'n': the value is not of type "integer\"""")
 
 
+def test_a_policy_on_payload_and_context_sees_each_calls_own(world):
+    world.policy("deny", condition="payload.n > context.limit")
+    plan = Plan(world.plan())
+    allowed = [
+        decide(plan, Call(ANN, ANN, f'{{"limit":{limit}}}', f'{{"n":{n}}}')).refusal is None
+        for limit, n in ((9, 5), (1, 5), (1, 0), (9, 5), (9, 10))
+    ]
+    assert allowed == [True, False, True, True, False]
+
+
 def test_secret_fields_are_found_at_any_depth(world):
     properties = {
         "key": {"anyOf": [{"$ref": "#/$defs/key"}, {"type": "null"}]},
@@ -213,7 +224,16 @@ def test_equal_providers_share_one_grant(world):
 
 
 _CONDITIONS = st.sampled_from(
-    ["true", "payload.n < 5", "context.a == 1", "origin.kind == 'human'", "provider.id == 'p0'"]
+    [
+        "true",
+        "payload.n < 5",
+        "context.a == 1",
+        "origin.kind == 'human'",
+        "provider.id == 'p0'",
+        "payload.n > context.a",
+        "provider.id == 'p' + string(context.a)",
+        "skill.version.startsWith(string(context.a))",
+    ]
 )
 _ROUTES = st.fixed_dictionaries(
     {"effect": st.sampled_from(["allow", "allow", "deny"]), "priority": st.integers(0, 1)},
@@ -242,10 +262,20 @@ _CALLS = st.builds(
     Call,
     st.just(ANN),
     st.sampled_from([ANN, ADMIN]),
-    st.sampled_from(["", '{"a":1}', '{"a":2}']),
-    st.sampled_from(["{}", '{"n":1}', '{"n":99}']),
+    st.sampled_from(["", '{"a":0}', '{"a":1}', '{"a":2}', '{"a":8}']),
+    st.sampled_from(["{}", '{"n":1}', '{"n":9}', '{"n":99}']),
     st.sampled_from(["", "2"]),
     st.booleans(),
+)
+# Only calls of one asker can be taken for each other, so most calls take on the first one's.
+_RUNS_OF_CALLS = st.lists(_CALLS, min_size=4, max_size=8).map(
+    lambda calls: [
+        *(
+            replace(calls[0], context_json=call.context_json, payload_json=call.payload_json)
+            for call in calls
+        ),
+        *calls[1:4],
+    ]
 )
 
 
@@ -254,7 +284,7 @@ _CALLS = st.builds(
     st.lists(_ROUTES, max_size=3),
     st.lists(_POLICIES, max_size=3),
     st.lists(_OFFERS, min_size=1, max_size=3),
-    st.lists(_CALLS, min_size=4, max_size=6),
+    _RUNS_OF_CALLS,
 )
 def test_a_preview_says_what_the_call_does_whatever_was_called_before(
     routes, policies, offers, calls

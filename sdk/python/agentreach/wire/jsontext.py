@@ -51,10 +51,10 @@ def loads(text: str, what: str = "value") -> Any:
         raise _malformed(what, error) from None
 
 
-def check(text: str, what: str) -> None:
-    """Refuses text that is nested too deeply, or that `loads` would refuse later, such as 1e400."""
+def check(text: str, what: str) -> Any:
+    """As `loads`, but also refuses text that is nested too deeply for others to read."""
     try:
-        _decode(text)
+        value = _decode(text)
     except ValueError as error:
         raise _malformed(what, error) from None
     except RecursionError:
@@ -64,6 +64,7 @@ def check(text: str, what: str) -> None:
         brackets = _STRING.sub("", text).encode().translate(None, _NOT_BRACKETS)
         if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
             raise _too_deep(what)
+    return value
 
 
 def _too_deep(what: str) -> ReachError:

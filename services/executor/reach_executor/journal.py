@@ -8,6 +8,7 @@ from typing import NoReturn, Protocol
 from agentreach.v1 import audit_pb2
 from agentreach.wire.batcher import Batcher
 from agentreach.wire.errors import ReachError
+from reach_executor.pacing import STEP_S, Pacing
 from reach_executor.store.writer import Commit, Fenced, Write
 from reach_server import logs
 from reach_server.sql import Database
@@ -15,9 +16,6 @@ from reach_server.sql import Database
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
 MAX_COMMIT_ITEMS = 512
-FEW_ITEMS = 24
-FEW_TASKS = 3
-GATHER_S = 0.002
 
 # The writes of one list are committed together. A callback runs once all before it is durable.
 _Item = list[Write] | audit_pb2.Record | Callable[[], object]
@@ -39,7 +37,6 @@ class Journal:
         self._beat = 0
         self._beat_due = False
         self._closed = False
-        self._idle_since = 0.0
         self._failure: ReachError | None = None
         self._committing_since: float | None = None
         self.put = self._queue.put
@@ -71,6 +68,8 @@ class Journal:
         await self.flush()
 
     async def run(self, owner: Owner) -> NoReturn:
+        pacing = Pacing() if self._database.is_sqlite else None
+
         async def commit_batch(items: list[_Item]) -> None:
             writes: list[Write] = []
             records, callbacks = [], []
@@ -86,23 +85,21 @@ class Journal:
                 await self._commit(owner, writes, records)
             for callback in callbacks:
                 callback()
-            # Lets the replies leave before the next commit, which may block the loop.
-            await asyncio.sleep(GATHER_S if self._is_trickling(owner, len(items), began) else 0)
-            self._idle_since = time.monotonic()
+            ended = time.monotonic()
+            if pacing and pacing.should_hold(len(items), len(owner.live), began, ended):
+                await self._hold(pacing)
+            elif self._queue:  # Lets the replies leave before the next commit blocks the loop.
+                await asyncio.sleep(0)
 
         await self._queue.run(commit_batch)
 
-    def _is_trickling(self, owner: Owner, items: int, began: float) -> bool:
-        """Whether many callers are being served by small commits, one straight after another.
-
-        Nothing can queue while SQLite blocks the loop, so their batches never grow by themselves.
-        """
-        return (
-            self._database.is_sqlite
-            and 1 < items < FEW_ITEMS  # A lone caller fills one item, and would only be slowed.
-            and len(owner.live) > FEW_TASKS
-            and began - self._idle_since < 3 * (time.monotonic() - began)
-        )
+    async def _hold(self, pacing: Pacing) -> None:
+        while True:
+            before_s = time.thread_time()
+            await asyncio.sleep(STEP_S)
+            busy_s = time.thread_time() - before_s
+            if not pacing.should_hold_on(len(self._queue), busy_s, time.monotonic()):
+                return
 
     async def _commit(
         self, owner: Owner, writes: list[Write], records: list[audit_pb2.Record]

@@ -24,6 +24,7 @@ CONNECT_TIMEOUT_S = 3.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _READY = grpc.ChannelConnectivity.READY

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -49,6 +49,8 @@ _SQLITE_SETTINGS: tuple[str, ...] = (
     "PRAGMA cache_size = -16384",
     "PRAGMA journal_size_limit = 67108864",
 )
+# sqlite3 binds a bytearray directly, but first searches each `bytes` value for an adapter.
+sqlite3.register_adapter(bytes, bytearray)
 
 
 class Database:
@@ -134,6 +136,7 @@ class Database:
         return result
 
 
+@lru_cache(maxsize=4)  # A writing connection is replaced, never reopened.
 def _driver(connection: sa.Connection) -> "sqlite3.Connection | psycopg.Connection":
     return connection.connection.dbapi_connection  # type: ignore[return-value]
 
@@ -206,7 +209,7 @@ class Prepared:
         """Returns the number of rows changed."""
         compiled = self._compile(connection.dialect)
         order = compiled.positiontup
-        given = [values[name] for name in order] if order else values
+        given = tuple(map(values.__getitem__, order)) if order else values
         return _driver(connection).execute(compiled.string, given).rowcount
 
 

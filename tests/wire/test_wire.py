@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from agentreach.wire import jsontext
 from agentreach.wire.batcher import Batcher
-from agentreach.wire.limits import check_size
+from agentreach.wire.limits import BATCH_BYTES, check_size
 from reach_model.patterns import matches
 from tests.support.client import refused
 
@@ -20,9 +20,9 @@ from tests.support.client import refused
 @given(st.lists(st.integers(0, 15), min_size=1, max_size=40))
 def test_batches_keep_the_order_and_the_bounds(sizes):
     async def drain():
-        batcher, batches, done = Batcher(max_items=4, max_bytes=10), [], asyncio.Event()
+        batcher, batches, done = Batcher(max_items=4), [], asyncio.Event()
         for item in enumerate(sizes):
-            batcher.put(item, item[1])
+            batcher.put(item, item[1] * BATCH_BYTES // 10)
 
         async def send(batch):
             batches.append(batch)

@@ -1,6 +1,5 @@
 """The only place where a task changes: step it, commit the change, then act on it."""
 
-import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Protocol
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from agentreach.wire.limits import MIB
+from reach_executor.alarms import Alarms
 from reach_executor.core import inputs, notices
 from reach_executor.core.change import Change
 from reach_executor.core.fleet import Fleet
@@ -58,7 +58,7 @@ class Engine:
         self._journal = journal
         self._fleet = fleet
         self._quota = quota
-        self._call_later = asyncio.get_running_loop().call_later
+        self._alarms = Alarms(self._wake)
         self._ended: OrderedDict[str, Live] = OrderedDict()
         self._ended_bytes = 0
         # What one input sets off in other tasks is committed with it.
@@ -177,9 +177,7 @@ class Engine:
     def _release(self, live: Live) -> None:
         """Lets go of everything that an unfinished task holds but its slots."""
         self._quota.count(live.task, -1)
-        if live.timer:
-            live.timer.cancel()
-            live.timer = None
+        self._alarms.clear(live)
         if parent := live.parent:
             assert parent.children is not None
             live.parent = None
@@ -187,16 +185,9 @@ class Engine:
             self._follow_children(parent, waits_changed=bool(parent.task.waits))
 
     def _arm(self, live: Live) -> None:
-        """A timer that is too early is left alone, since moving it costs more than one wake."""
-        at_ms = min(wake_at(live.task), live.reply_at_ms)
-        if at_ms < live.timer_at_ms:
-            if live.timer:
-                live.timer.cancel()
-            live.timer_at_ms = at_ms
-            live.timer = self._call_later((at_ms - now_ms() + 1) / 1000, self._wake, live)
+        self._alarms.set(live, min(wake_at(live.task), live.reply_at_ms))
 
     def _wake(self, live: Live) -> None:
-        live.timer, live.timer_at_ms = None, NEVER
         if live.reply_at_ms <= now_ms():
             if live.committed:
                 live.answer(live.committed)

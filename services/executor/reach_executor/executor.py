@@ -66,10 +66,12 @@ class Executor:
         self._fleet = fleet = Fleet()
         self._plans = plans = Plans(view)
         self._journal = journal = Journal(database, me.id)
-        self._outbox = outbox = Outbox(database, view, me.id, settings.max_outbox_bytes)
         quota = Quota(settings)
         telemetry = Telemetry(me.id)
         self._engine = engine = Engine(journal, fleet, quota, telemetry)
+        self._outbox = outbox = Outbox(
+            database, view, me.id, settings.max_outbox_bytes, lambda: not engine.live
+        )
         self._scheduler = scheduler = Scheduler(
             engine, fleet, plans, view.authenticator, settings.offline_grace_ms
         )

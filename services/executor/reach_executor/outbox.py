@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -24,6 +25,9 @@ LINGER_S = 0.05
 # A small delivery costs as much as a hundred records, and slows the calls around it.
 SMALL_BYTES = 64 * KIB
 SMALL_EVERY_S = 0.25
+# After a burst there is nothing to slow, so a lull ends the wait.
+BURST_BYTES = 4 * KIB
+LULL_S = 0.0125
 ROWS_PER_DELIVERY = 500
 BYTES_PER_DELIVERY = 2 * MIB
 APPEND_TIMEOUT_S = 30.0
@@ -33,7 +37,15 @@ _SIZE = sa.func.length(outbox.c.batch)
 
 
 class Outbox:
-    def __init__(self, database: Database, view: RegistryView, owner: str, max_bytes: int) -> None:
+    def __init__(
+        self,
+        database: Database,
+        view: RegistryView,
+        owner: str,
+        max_bytes: int,
+        is_idle: Callable[[], bool],
+    ) -> None:
+        self._is_idle = is_idle
         self._database = database
         self._view = view
         self._mine = outbox.c.owner == owner
@@ -105,9 +117,15 @@ class Outbox:
     async def _linger(self, *, after_small: bool) -> None:
         not_before = time.monotonic() + SMALL_EVERY_S * after_small
         await self._filled.wait()
-        await asyncio.sleep(LINGER_S)
-        while time.monotonic() < not_before and self.backlog_bytes < SMALL_BYTES:  # noqa: ASYNC110
-            await asyncio.sleep(LINGER_S)
+        at_least_until = time.monotonic() + LINGER_S
+        while True:
+            before = self.backlog_bytes
+            await asyncio.sleep(LULL_S)
+            now, backlog = time.monotonic(), self.backlog_bytes
+            if backlog == before >= BURST_BYTES and self._is_idle():
+                return
+            if now >= at_least_until and (now >= not_before or backlog >= SMALL_BYTES):
+                return
 
     def _oldest(self, connection: sa.Connection) -> tuple[dict[int, bytes], bool]:
         sizes = sa.select(outbox.c.id, _SIZE).where(self._mine).order_by(outbox.c.id)

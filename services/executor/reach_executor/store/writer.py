@@ -1,6 +1,7 @@
 """Writes many changes in one fenced transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -91,44 +92,43 @@ class Commit:
         self.reached_commit = True
 
     def _write(self, connection: sa.Connection) -> None:
-        latest: dict[str, Task] = {}
+        new: dict[str, Task] = {}
+        changed: dict[str, Task] = {}
         events: dict[str, list[AnyEvent]] = {}
-        new: set[str] = set()
         holding: dict[str, Write] = {}
         for write in self._writes:
             task = write.change.task
             task_id = task.id
-            latest[task_id] = task
+            (new if write.is_new or task_id in new else changed)[task_id] = task
             if task_id in events:
                 events[task_id] += write.change.events
             else:
                 events[task_id] = write.change.events[:]
-            if write.is_new:
-                new.add(task_id)
             if write.slots is not None:
                 holding[task_id] = write
-        self._insert_tasks(connection, [latest[task_id] for task_id in new])
-        changed = [self._row(task) for task_id, task in latest.items() if task_id not in new]
-        _UPDATE_TASKS.run(connection, changed)
+        if new:
+            self._insert_tasks(connection, new)
+        if changed:
+            _UPDATE_TASKS.run(connection, list(map(self._row, changed.values())))
         for task_id in self.duplicates:
             del events[task_id]
             holding.pop(task_id, None)
-        pages = [
-            (
-                task_id,
-                page[-1].sequence,
-                encode(page),
-                encode_inputs(latest[task_id]) if task_id in new else None,
-            )
-            for task_id, page in events.items()
-            if page
-        ]
+        pages = []
+        for task_id, page in events.items():
+            if page:
+                inputs = encode_inputs(new[task_id]) if task_id in new else None
+                pages.append((task_id, page[-1].sequence, encode(page), inputs))
         _INSERT_LOG.run(connection, pages)
         if holding:
             self._move_slots(connection, holding)
-        self._fill_outbox(connection)
+        records = self._records[:]
+        for write in self._writes:
+            if write.change.records and write.change.task.id not in self.duplicates:
+                records += write.change.records
+        if records:
+            self._fill_outbox(connection, records)
 
-    def _row(self, task: Task) -> tuple[object, ...]:
+    def _row(self, task: Task) -> tuple[Any, ...]:
         request = task.request
         return (
             task.id,
@@ -144,13 +144,14 @@ class Commit:
             encode_task(task),
         )
 
-    def _insert_tasks(self, connection: sa.Connection, new: list[Task]) -> None:
-        # In one order everywhere, or two replicas that race on the same keys deadlock.
-        new.sort(key=lambda task: task.request.key or b"")
-        if _INSERT_TASKS.run(connection, [self._row(task) for task in new]) < len(new):
-            ids = {task.id for task in new}
-            stored = connection.scalars(sa.select(tasks.c.id).where(tasks.c.id.in_(ids)))
-            self.duplicates = ids.difference(stored)
+    def _insert_tasks(self, connection: sa.Connection, new: dict[str, Task]) -> None:
+        rows = list(map(self._row, new.values()))
+        if len(rows) > 1:
+            # In one order everywhere, or two replicas that race on the same keys deadlock.
+            rows.sort(key=lambda row: row[1] or b"")
+        if _INSERT_TASKS.run(connection, rows) < len(rows):
+            stored = connection.scalars(sa.select(tasks.c.id).where(tasks.c.id.in_(new)))
+            self.duplicates = set(new).difference(stored)
 
     def _move_slots(self, connection: sa.Connection, holding: dict[str, Write]) -> None:
         names = sorted({name for write in holding.values() for name, _ in write.slots or ()})
@@ -173,24 +174,16 @@ class Commit:
                 rows.append((task_id, name))
         _INSERT_SLOTS.run(connection, rows)
 
-    def _fill_outbox(self, connection: sa.Connection) -> None:
-        records = self._records + [
-            record
-            for write in self._writes
-            if write.change.records and write.change.task.id not in self.duplicates
-            for record in write.change.records
-        ]
-        rows = [(self._owner, batch) for batch in _batches(records)]
-        self.outbox_bytes = sum(len(batch) for _, batch in rows)
+    def _fill_outbox(self, connection: sa.Connection, records: list[audit_pb2.Record]) -> None:
+        rows = []
+        for batch in _batches(records):
+            rows.append((self._owner, batch))
+            self.outbox_bytes += len(batch)
         _INSERT_OUTBOX.run(connection, rows)
 
 
-def _batches(records: list[audit_pb2.Record]) -> Iterator[bytes]:
-    if not records:
-        return
+def _batches(records: list[audit_pb2.Record]) -> list[bytes]:
     batch = audit_pb2.Batch(batch_id=new_id(), records=records).SerializeToString()
     if len(batch) <= MAX_OUTBOX_ROW_BYTES or len(records) == 1:
-        yield batch
-    else:
-        for record in records:
-            yield from _batches([record])
+        return [batch]
+    return [batch for record in records for batch in _batches([record])]

@@ -73,7 +73,7 @@ async def test_heartbeats_that_come_together_cost_one_renewal(crowd):
     shared = await crowd.unite()
     waits = await crowd.beat(NAMES)
     assert crowd.renewed == [shared]
-    assert all(0 < wait <= 15.01 for wait in waits)
+    assert all(0 < wait <= 15 for wait in waits)
 
 
 async def test_a_silent_agent_is_left_on_a_lease_that_nobody_renews(crowd):

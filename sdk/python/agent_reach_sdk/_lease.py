@@ -1,6 +1,7 @@
 """Keeps one registration alive."""
 
 import asyncio
+import random
 from contextlib import suppress
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage, keep_running, through_outages
 
 FAREWELL_S = 1.0  # how long a shutdown waits for a registry that may be gone
+MAX_SPREAD_S = 14.0  # with the back-off of up to 1 s, one default interval
 
 
 class Lease:
@@ -24,7 +26,7 @@ class Lease:
         self._turn = asyncio.Lock()
         self._renew_now = asyncio.Event()
         self._last_complaint = ""
-        link.on_registry_back = self._renew_now.set
+        link.on_registry_back = lambda: link.loop.call_later(self._spread_s(), self._renew_now.set)
 
     @property
     def held(self) -> bool:
@@ -87,8 +89,7 @@ class Lease:
                     await self.deregister(0)
 
     async def _renew_forever(self) -> NoReturn:
-        if not self._last_complaint:
-            await pause(self._renew_now, self._interval_s)
+        await pause(self._renew_now, self._spread_s() if self._last_complaint else self._interval_s)
         while True:
             started = self._link.loop.time()
             asked_s = await self._renew()
@@ -122,6 +123,10 @@ class Lease:
                 raise
             self._in_step = False
             return 0
+
+    def _spread_s(self) -> float:
+        """Thousands of agents that all tried again at once would keep a registry from answering."""
+        return random.uniform(0, min(max(self._interval_s - 1, 0), MAX_SPREAD_S))
 
     def _complain(self, error: ReachError) -> None:
         if self._agent is not None and error.reason != self._last_complaint:

@@ -103,7 +103,7 @@ class Link:
 
     async def heartbeat(self, request: registry_pb2.HeartbeatRequest, timeout: float) -> float:
         """Returns in how many seconds the registry would like the next one, or 0."""
-        if line := self._open_line():
+        if (line := self._current_line()) and line.discovered:
             with self._trying(line.address):
                 return await line.heartbeat(request, timeout)
         await self.call(lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout)
@@ -196,19 +196,21 @@ class Link:
     async def _look(self) -> None:
         """Asks the registry only if no stream brings its news, and then opens one."""
         await self._refresh_token()
-        if (line := self._open_line()) and line.discovered:
+        if (line := self._current_line()) and line.discovered:
             await self._learn(line.discovered)
             return
         await self.refresh()
+        if self._current_line():
+            return
         if self._line:
             await stop(self._line.running)
         address = self._registry()
         self._line = Line(address, self._channel(address), self._token)
 
-    def _open_line(self) -> Line | None:
-        line = self._line
-        current = line and (line.address, line.token) == (self._registry(), self._token)
-        return line if line and line.discovered and current else None
+    def _current_line(self) -> Line | None:
+        if (line := self._line) is None or line.running.done():
+            return None
+        return line if (line.address, line.token) == (self._registry(), self._token) else None
 
     async def _learn(self, found: registry_pb2.DiscoverResponse) -> None:
         replicas = sorted(found.replicas, key=lambda replica: replica.replica_id)
@@ -268,9 +270,9 @@ class Link:
         )
 
     async def _poll(self) -> NoReturn:
-        away = False
+        away = swamped = False
         while True:
-            await asyncio.sleep(MIN_POLL_S)
+            await asyncio.sleep(MIN_POLL_S + swamped * random.uniform(0, 4 * self._poll_s))
             alert = away or time.monotonic() < self._alert_until
             await pause(self._look_now, min(self._poll_s, ALERT_POLL_S) if alert else self._poll_s)
             try:
@@ -279,10 +281,12 @@ class Link:
                 if not away:
                     log.warning("%s cannot use the registry: %s", self._agent_id, error)
                 away = True
+                # One that is connected and yet fails may be swamped by agents returning together.
+                swamped = is_outage(error) and self._channel(self._registry()).get_state() is _READY
             else:
                 if away:
                     self.on_registry_back()
-                away = False
+                away = swamped = False
             self.polled.set_result(None)
             self.polled = self.loop.create_future()
 

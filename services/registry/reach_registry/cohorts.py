@@ -16,11 +16,12 @@ from agentreach.wire.errors import ReachError
 from reach_registry.catalog import Catalog
 from reach_registry.presence import Presence
 
-# Heartbeats are asked to come at the start of such a slot, which also saves waking for each.
-# Waiting out a slot delays a renewal, and so an expiry, by as much.
+# Heartbeats are asked to come in bursts this far apart, which also saves waking for each.
+BURST_S = 0.5
+# How long heartbeats wait for each other, which can delay an expiry by as much.
 SLOT_S = 0.25
 EARLY_S = 0.005  # by which an agent's timer may fire too soon
-MIN_INTERVAL_S = 4 * SLOT_S
+MIN_INTERVAL_S = 2 * BURST_S
 # Fewer would not repay the write that moves them; more would make one silent agent costly.
 MIN_HOLDERS = 8
 MAX_HOLDERS = 32
@@ -58,10 +59,10 @@ class Cohorts:
             arrived = round_.began
         if not (round_ and round_.renewed):
             await self._presence.heartbeat(key)
-        due = _slot(arrived + interval_s)
+        due = _round_down(arrived + interval_s, BURST_S)
         if self._catalog.agents.get(key) is agent:
             self._note_if_lonely(key, ttl_s, due, arrived)
-        return max(due + EARLY_S - time.monotonic(), EARLY_S)
+        return min(max(due - time.monotonic(), 0) + EARLY_S, interval_s)
 
     def _join_round(self, key: str, ttl_s: int, now: float) -> _Round | None:
         lease = self._catalog.leases.get(key)
@@ -96,7 +97,7 @@ class Cohorts:
         if lease is not None and len(self._catalog.holders[lease]) < MIN_HOLDERS:
             if (due, ttl_s) not in self._loners:
                 self._loners[due, ttl_s] = {}
-                self._start(self._unite(due, ttl_s, _slot(arrived) + SLOT_S))
+                self._start(self._unite(due, ttl_s, _round_down(arrived, SLOT_S) + SLOT_S))
             self._loners[due, ttl_s][key] = lease
 
     async def _unite(self, due: float, ttl_s: int, at: float) -> None:
@@ -113,5 +114,5 @@ class Cohorts:
         task.add_done_callback(self._jobs.discard)
 
 
-def _slot(moment: float) -> float:
-    return moment - moment % SLOT_S
+def _round_down(moment: float, step: float) -> float:
+    return moment - moment % step

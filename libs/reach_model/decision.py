@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 MEMO_ENTRIES = 16  # askers for a plan, and outcomes for an asker
 MEMO_CONTEXT_CHARS = 512
+# For this long after a provider left, waiting for it comes before the refusal of those online.
+RESTART_MS = 60_000
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -33,6 +35,7 @@ class Call(Struct, frozen=True, gc=False):
     read_only: bool = False
     # From 0 to 1 and fixed for a task; it picks the version when a route splits traffic.
     roll: float = 0.0
+    made_at_ms: int = 0
 
 
 class Grant(Struct, frozen=True, gc=False):
@@ -95,13 +98,18 @@ class _Memory(Struct):
 
 
 def decide(plan: Plan, call: Call) -> Decision:
-    return _decide(plan, call, None)
+    decision = _decide(plan, call, None)
+    if decision.refusal and (awaited := _restarting(plan, call, decision.refusal)):
+        return _decide(awaited, call, None)
+    return decision
 
 
 def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
     """An empty `payload_json` is not validated, and conditions see an empty object."""
     trace = Trace(plan, call.caller.subject)
     decision = _decide(plan, call, trace)
+    if decision.refusal and (awaited := _restarting(plan, call, decision.refusal, tracing=True)):
+        return explain(awaited, call)
     if decision.refusal:
         return trace.refused(decision.refusal, decision.rule)
     best = next((grant for grant in decision.grants if grant.providers), decision.grants[0])
@@ -113,6 +121,21 @@ def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
         confirmation=best.terms.require_permission,
         usable={provider.instance_id for grant in decision.grants for provider in grant.providers},
     )
+
+
+def _restarting(
+    plan: Plan, call: Call, refusal: ReachError, *, tracing: bool = False
+) -> Plan | None:
+    """The plan of a provider that has left, if that should decide a call that `plan` refuses."""
+    if refusal.reason == "INVALID_INPUT":  # The caller may use one that is online.
+        return None
+    for left_at_ms, alone in plan.departed:
+        if not plan.offers or call.made_at_ms < left_at_ms + RESTART_MS:
+            trace = Trace(alone, call.caller.subject) if tracing else None
+            if not _decide(alone, call, trace).refusal:
+                return alone
+    # With no other that it can find, the caller is refused as for any skill that is offline.
+    return plan.departed[0][1] if plan.departed and not plan.offers else None
 
 
 def _decide(plan: Plan, call: Call, trace: Trace | None) -> Decision:

@@ -131,8 +131,26 @@ class Plan:
         self.reads_origin = any(name.startswith("origin.") for name in self.variables)
         self.offers = self._group(proto)
         self.away = [Offer(skill) for skill in proto.away]
+        self._departed = proto.departed
+        self._documents = proto.documents
         # What `decide` worked out, by all that it depends on. It dies with the plan.
         self.memo: dict[object, Any] = {}
+
+    @cached_property
+    def departed(self) -> list[tuple[int, "Plan"]]:
+        """For each agent that left: when, and the plan that has it as its one, unready provider."""
+        plans = []
+        for agent in self._departed:
+            alone = router_pb2.Plan(
+                requested=self.requested,
+                skill=self.skill,
+                match=self.match,
+                documents=self._documents,
+                skills=agent.skills,
+            )
+            alone.providers.add(agent=agent).agent.not_ready = True
+            plans.append((agent.registered_at_ms, Plan(alone)))
+        return plans
 
     @cached_property
     def varying_conditions(self) -> list[tuple[Condition, dict[str, Any]]]:
@@ -156,7 +174,7 @@ class Plan:
     @cached_property
     def secret_fields(self) -> tuple[str, ...]:
         """What any declaration marks as secret, since a refused call has no terms of its own."""
-        offers = (*self.offers, *self.away)
+        offers = (*self.offers, *self.away, *(Offer(each.skills[0]) for each in self._departed))
         return tuple(sorted({name for offer in offers for name in offer.terms.secret_fields}))
 
     def _group(self, proto: router_pb2.Plan) -> list[Offer]:

@@ -104,6 +104,8 @@ class Trace:
     def _why_unusable(self, agent: common_pb2.Agent) -> str:
         if agent.agent_id == self._caller:
             return "an agent is never routed to itself"
+        if not agent.instance_id:
+            return "it is offline"
         if agent.drained:
             return "it is drained"
         return "it is not ready" if agent.not_ready else ""

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agentreach.v1 import router_pb2
 from agentreach.v1.common_pb2 import SCOPE_READ_ONLY, SCOPE_WRITE
-from reach_model.decision import Call
+from reach_model.decision import RESTART_MS, Call
 from reach_model.identity import Caller
 from reach_router.catalogue import Catalogue
 from reach_router.planner import Planner
@@ -221,6 +221,18 @@ def test_a_version_that_is_away_is_awaited_only_by_those_who_could_call_it(world
     assert world.outcome(version="^3") == "NO_PROVIDER"
     assert world.outcome("s", Caller("bob"), version="^1") == "NO_PROVIDER"
     assert not world.plan("s", Caller("bob")).away
+
+
+def test_a_provider_that_left_holds_off_a_refusal_only_while_it_may_be_restarting(world):
+    world.offer("q", scope=SCOPE_WRITE)
+    world.route()
+    skill = {"name": "s", "version": "1.0.0", "scope": SCOPE_READ_ONLY}
+    departed = {"agent_id": "r", "skills": [skill], "registered_at_ms": 5}
+    world.put("known", known_skill={"skill": skill, "departed": [departed]})
+    assert world.outcome(made_at_ms=RESTART_MS) == []
+    assert world.outcome(made_at_ms=RESTART_MS + 5) == "POLICY_DENIED"
+    world.document("skill", "s", allowed_callers=["bob"])
+    assert (world.plan().skill, world.plan().departed) == ("", [])
 
 
 @pytest.mark.parametrize(

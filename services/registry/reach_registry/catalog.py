@@ -1,6 +1,7 @@
 """What the stored keys mean: decodes each change, keeps the indexes and tells the feed."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from agentreach.v1.common_pb2 import Agent, Document, Identity, Skill
@@ -29,6 +30,7 @@ from reach_server import logs
 T = TypeVar("T")
 DocumentId = tuple[str, str]  # kind and name
 MAX_VERSIONS_AWAY = 4
+MAX_DEPARTED = 8
 
 
 class Offer(NamedTuple):
@@ -123,6 +125,8 @@ class Catalog:
                 known.away.append(skill)
                 known.away[-1].version = version
             seen.add(version)
+        offers = [(online, self.offers[name][key]) for online, _, key in sorted(ranked)[::-1]]
+        known.departed.extend(islice(_departed(offers), MAX_DEPARTED))
         return known
 
     def _agent(self, key: str, item: Item | None) -> None:
@@ -230,6 +234,25 @@ class Catalog:
     def _publish(self, topic: int, key: str, **value: Any) -> None:
         gone = all(part is None for part in value.values())
         self._feed.publish(topic, Removal(key=key) if gone else Entry(key=key, **value))
+
+
+def _departed(offers: list[tuple[bool, Offer]]) -> Iterator[Agent]:
+    """`offers` are those online, then the rest from the newest. An agent's latest word counts."""
+    latest: dict[str, Skill] = {}
+    seen: set[tuple[str, str]] = set()
+    for online, (agent, skill, _) in offers:
+        version = skills.version_of(agent, skill)
+        callers = latest.setdefault(agent.agent_id, skill).allowed_callers
+        if not (online or (agent.agent_id, version) in seen) and skill.allowed_callers == callers:
+            departed = Agent(
+                agent_id=agent.agent_id,
+                metadata=agent.metadata,
+                skills=[skill],
+                registered_at_ms=agent.registered_at_ms,
+            )
+            departed.skills[0].version = version
+            yield departed
+        seen.add((agent.agent_id, version))
 
 
 def readable(document: Document) -> object | None:

@@ -153,9 +153,17 @@ def remember_skills(write: Write, agent: Agent, keeping: Collection[str] = ()) -
     """Keeps known the skills that a process stops offering."""
     if gone := [skill for skill in agent.skills if skill.name not in keeping]:
         departure = Agent(
-            agent_id=agent.agent_id, version=agent.version, skills=gone, registered_at_ms=now_ms()
+            agent_id=agent.agent_id,
+            version=agent.version,
+            metadata=agent.metadata,
+            skills=gone,
+            registered_at_ms=now_ms(),
         )
-        key = keys.departed(f"{skill.name} {version_of(agent, skill)}" for skill in gone)
+        # One for each audience and not for each agent, since some take a new id at every start.
+        key = keys.departed(
+            " ".join([skill.name, version_of(agent, skill), *skill.allowed_callers.callers])
+            for skill in gone
+        )
         write.values[key] = departure.SerializeToString()
 
 

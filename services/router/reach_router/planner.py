@@ -33,6 +33,7 @@ class Planner:
         plan.documents.extend(sorted(documents, key=lambda each: (each.kind, each.name)))
         if plan.skill:
             plan.MergeFrom(self._part(plan.skill))
+            plan.departed.extend(self._departed(plan.skill))
             if away := self._catalogue.supplies[plan.skill].away:
                 routes = self._routes(plan.skill)
                 plan.away.extend(each for each in away if self._may_see(plan.skill, each, routes))
@@ -86,7 +87,7 @@ class Planner:
         # Nothing stands in for a skill that exists, or taking a route away would send its
         # calls to a neighbour.
         if requested in catalogue.supplies:
-            found = self._declarations(requested)
+            found = self._can_find(requested)
             return (requested, router_pb2.NAME_MATCH_EXACT) if found else nothing
         if requested in catalogue.aliases:
             match, names = router_pb2.NAME_MATCH_ALIAS, [requested]
@@ -98,10 +99,11 @@ class Planner:
         skills = self._skills_named(names)
         if len(skills) != 1:
             return nothing
-        if match == router_pb2.NAME_MATCH_SIMILAR and any(
-            each.scope != common_pb2.SCOPE_READ_ONLY for each in self._part(skills[0]).skills
-        ):
-            return nothing
+        if match == router_pb2.NAME_MATCH_SIMILAR:
+            departed = (agent.skills[0] for agent in self._departed(skills[0]))
+            declared = (*self._part(skills[0]).skills, *departed)
+            if any(each.scope != common_pb2.SCOPE_READ_ONLY for each in declared):
+                return nothing
         return skills[0], match
 
     def _skills_named(self, names: list[str]) -> list[str]:
@@ -112,7 +114,17 @@ class Planner:
             for name in names
             for skill in ([name] if name in catalogue.supplies else sorted(catalogue.aliases[name]))
         )
-        return [skill for skill in dict.fromkeys(skills) if self._declarations(skill)]
+        return [skill for skill in dict.fromkeys(skills) if self._can_find(skill)]
+
+    def _can_find(self, name: str) -> bool:
+        return bool(self._declarations(name) or self._departed(name))
+
+    def _departed(self, name: str) -> list[common_pb2.Agent]:
+        supply = self._catalogue.supplies.get(name)
+        if not (departed := supply.departed if supply else []):
+            return []
+        routes = self._routes(name)
+        return [each for each in departed if self._may_see(name, each.skills[0], routes)]
 
     def _own(self, tool: str) -> str:
         """The caller's local tool of that name, if it has one."""

@@ -28,14 +28,20 @@ def acting_as(asker: Caller, source: str, kind: str = "", roles: tuple[str, ...]
     return Caller(source, kind or "agent", roles)
 
 
-def call_of(request: router_pb2.PreviewRequest, asker: Caller) -> Call:
+def call_of(request: router_pb2.PreviewRequest, asker: Caller, now_ms: int = 0) -> Call:
     caller = acting_as(asker, request.source, request.source_kind, tuple(request.source_roles))
     check_name("skill name", request.skill)
     check_size("payload", request.payload_json, MAX_PAYLOAD_BYTES)
     jsontext.check(request.payload_json or "{}", "payload")
     read_only = is_read_only(request.context_json or "{}")
     return Call(
-        caller, caller, request.context_json, request.payload_json, request.version, read_only
+        caller,
+        caller,
+        request.context_json,
+        request.payload_json,
+        request.version,
+        read_only,
+        made_at_ms=now_ms,
     )
 
 

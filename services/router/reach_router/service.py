@@ -6,6 +6,7 @@ from bisect import bisect_right
 from prometheus_client import Gauge
 
 from agentreach.v1 import registry_pb2, router_pb2
+from agentreach.wire.ids import now_ms
 from agentreach.wire.limits import BATCH_BYTES
 from reach_model.identity import Caller
 from reach_router.barrier import Barrier
@@ -40,7 +41,7 @@ class Router:
     async def preview(
         self, request: router_pb2.PreviewRequest, caller: Caller
     ) -> router_pb2.PreviewResponse:
-        call = call_of(request, caller)
+        call = call_of(request, caller, now_ms())
         await self._barrier.catch_up()
         response = preview(self._catalogue, request.skill, call, caller)
         for candidate in response.candidates:

@@ -1,5 +1,7 @@
 """Everything that is known of one skill name: its providers, its past and its document."""
 
+from copy import deepcopy
+
 from agentreach.v1 import common_pb2, registry_pb2, router_pb2
 from reach_model.documents import SkillDocument
 from reach_model.skills import version_of
@@ -73,6 +75,16 @@ class Supply:
         """The last declarations of versions that nobody offers now."""
         away = [skill for known in self.known.values() for skill in known.away]
         return list(map(self.document.override, away)) if self.document else away
+
+    @property
+    def departed(self) -> list[common_pb2.Agent]:
+        """Agents that may only be restarting, after the operator's overrides."""
+        departed = [agent for known in self.known.values() for agent in known.departed]
+        if document := self.document:
+            departed = list(map(deepcopy, departed))
+            for agent in departed:
+                agent.skills[0].CopyFrom(document.override(agent.skills[0]))
+        return departed
 
     def part_of_plan(self, chosen: tuple[int, ...], drained: set[str]) -> router_pb2.Plan:
         """The chosen declarations and their providers, built once for all who see the same."""

@@ -722,6 +722,7 @@ class KnownSkill(_message.Message):
     SKILL_FIELD_NUMBER: _builtins.int
     AGENT_ID_FIELD_NUMBER: _builtins.int
     AWAY_FIELD_NUMBER: _builtins.int
+    DEPARTED_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """Its last provider."""
     @_builtins.property
@@ -730,16 +731,23 @@ class KnownSkill(_message.Message):
     def away(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Skill]:
         """The last declarations of other versions, which nobody offers now."""
 
+    @_builtins.property
+    def departed(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Agent]:
+        """The last agents to stop offering it, which may only be restarting. Each has
+        this skill alone, and in `registered_at_ms` the time at which it left.
+        """
+
     def __init__(
         self,
         *,
         skill: _common_pb2.Skill | None = ...,
         agent_id: _builtins.str = ...,
         away: _abc.Iterable[_common_pb2.Skill] | None = ...,
+        departed: _abc.Iterable[_common_pb2.Agent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["skill", b"skill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "away", b"away", "skill", b"skill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "away", b"away", "departed", b"departed", "skill", b"skill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

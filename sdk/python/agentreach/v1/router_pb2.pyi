@@ -113,6 +113,7 @@ class Plan(_message.Message):
     SKILLS_FIELD_NUMBER: _builtins.int
     PROVIDERS_FIELD_NUMBER: _builtins.int
     AWAY_FIELD_NUMBER: _builtins.int
+    DEPARTED_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     requested: _builtins.str
     """The name that was asked for."""
@@ -141,6 +142,12 @@ class Plan(_message.Message):
         that is pinned to one of them waits for it.
         """
 
+    @_builtins.property
+    def departed(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Agent]:
+        """Those of `KnownSkill.departed` that the caller could find. A call that only
+        one of them would take waits for it.
+        """
+
     def __init__(
         self,
         *,
@@ -153,10 +160,11 @@ class Plan(_message.Message):
         skills: _abc.Iterable[_common_pb2.Skill] | None = ...,
         providers: _abc.Iterable[Global___Provider] | None = ...,
         away: _abc.Iterable[_common_pb2.Skill] | None = ...,
+        departed: _abc.Iterable[_common_pb2.Agent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "documents", b"documents", "match", b"match", "providers", b"providers", "requested", b"requested", "revision", b"revision", "skill", b"skill", "skills", b"skills", "suggestions", b"suggestions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["away", b"away", "departed", b"departed", "documents", b"documents", "match", b"match", "providers", b"providers", "requested", b"requested", "revision", b"revision", "skill", b"skill", "skills", b"skills", "suggestions", b"suggestions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

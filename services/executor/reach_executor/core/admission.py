@@ -105,6 +105,7 @@ def to_call(task: Task) -> Call:
         version=request.version,
         read_only=request.read_only,
         roll=int(task.id[-6:], 16) / 0x1000000,
+        made_at_ms=request.created_at_us // 1000,
     )
 
 

@@ -1,5 +1,6 @@
 """The options that several commands share, and how their text is read."""
 
+import json
 import math
 import re
 import sys
@@ -64,11 +65,18 @@ def payload_json(option: str | None) -> str:
     if option is None:
         return ""
     if option != "-" and not option.startswith("@"):
-        text, what = option, "payload"
-    else:
-        path = option.removeprefix("@")
-        text, what = read_text(path), f"payload in {'stdin' if path == '-' else path}"
-    jsontext.check(text, what)
+        jsontext.check(option, "payload")
+        return option.strip()
+    path = option.removeprefix("@")
+    text, where = read_text(path), "stdin" if path == "-" else path
+    try:
+        json.loads(text)  # Unlike the mesh's parser, this one counts lines.
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg}, column {error.colno}"
+        raise invalid(f"{where}:{error.lineno}: the payload is not valid JSON: {problem}") from None
+    except (ValueError, RecursionError):
+        pass  # Past a limit, which the check below names.
+    jsontext.check(text, f"payload in {where}")
     return text.strip()
 
 

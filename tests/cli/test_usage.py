@@ -68,6 +68,12 @@ def test_bad_input_gets_one_line_that_names_the_cause(reach, arguments, status, 
     assert cause in result.err
 
 
+def test_a_malformed_payload_file_is_reported_with_its_line(reach, tmp_path):
+    path = tmp_path / "payload.json"
+    path.write_text('{\r\n"周报周报周报周报": 1,\r\n"b": x,\r\n"c": 3\r\n}', "utf-8-sig")
+    assert f"{path}:3: " in reach("call", "x", "--payload", f"@{path}", status=1).err
+
+
 def test_an_address_where_nothing_listens_is_named_without_grpc_noise(reach, monkeypatch):
     address = f"127.0.0.1:{free_block(1)}"
     monkeypatch.setenv("REACH_ADDRESS", address)

@@ -8,9 +8,13 @@ from reach_model.schemas import Schema
 
 MIN_OUTPUT_LEN = 20  # room for the mark alone
 
-_LINE_END = re.compile("\r\n?|[\x85\u2028\u2029]")
-# Terminal colours, control characters, and invisible marks that no script needs.
-_NOISE = re.compile(r"\x1b\[[0-?]*+[ -/]*+[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2060\ufeff]")
+_LINE_END = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")
+_NOISE = re.compile(
+    r"\x1b\[[0-?]*+[ -/]*+[@-~]"  # a terminal's colours
+    r"|\x1b\][^\x07\x1b\n]*+(?:\x07|\x1b\\)"  # its titles and links
+    # Control characters, and invisible marks that no script needs.
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2060\ufeff]"
+)
 
 
 def normalized(output_json: str, schema: Schema | None = None) -> str:

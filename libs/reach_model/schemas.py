@@ -33,10 +33,18 @@ class Schema:
         self.text = text
         self._schema = schema
         properties = schema.get("properties", {}) if isinstance(schema, dict) else {}
-        self._defaults = {
-            name: (field["default"], jsontext.dumps({name: field["default"]})[1:-1])
+        defaults = {
+            name: field["default"]
             for name, field in properties.items()
             if isinstance(field, dict) and "default" in field
+        }
+        # Such as `"type": "string", "default": null`, which is written to mean "optional".
+        errors = self._validator.iter_errors(defaults) if defaults else ()
+        unfit = {error.instance_path[0] for error in errors if error.instance_path}
+        self._defaults = {
+            name: (default, jsontext.dumps({name: default})[1:-1])
+            for name, default in defaults.items()
+            if name not in unfit
         }
         self.secret_fields = frozenset(_secret_fields(schema, schema))
 

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from agent_reach_sdk import ReachError
 from tests.cli.programs import ROOT
 from tests.host.trees import shared, tool, write
@@ -23,6 +25,23 @@ def execute(args, context):
     context.progress(0.5)
     re.match("(a+)+$", "a" * 32 + "b")
 """
+FORKING = """
+import os, sys
+def execute(args, context):
+    if child := os.fork():
+        return [args["end"], os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
+    if args["end"] == "exit":
+        sys.exit(3)
+    if args["end"] == "emit":
+        context.emit("from the copy")
+"""
+SLOW_IMPORT = """
+import pathlib, time
+while not pathlib.Path({!r}).exists():
+    time.sleep(0.02)
+def execute(args, context):
+    return "slow"
+"""
 
 
 def begun(task):
@@ -30,13 +49,20 @@ def begun(task):
     return task
 
 
-def test_changes_are_served_while_running_tasks_finish(start_host, agent, call, admin, tmp_path):
-    def answer(caller, skill):
+@pytest.fixture
+def answer(call):
+    def output_or_reason(caller, skill):
         try:
             return call(caller, skill)
         except ReachError as error:
             return error.reason
 
+    return output_or_reason
+
+
+def test_changes_are_served_while_running_tasks_finish(
+    start_host, agent, call, answer, admin, tmp_path
+):
     root, release = tmp_path / "live", tmp_path / "release"
     write(root, tool("tools/edited", WAITING, shared("*")) | tool("agents/removed", WAITING))
     write(root, tool("agents/carol") | tool("agents/carol/tools/edited"))
@@ -68,6 +94,37 @@ def test_changes_are_served_while_running_tasks_finish(start_host, agent, call, 
         assert host.survivors()
         host.process.kill()
         until(lambda: not host.survivors())
+
+
+def test_an_import_that_hangs_holds_up_no_other_skill_and_no_revocation(
+    start_host, answer, tmp_path
+):
+    root, release = tmp_path / "stuck", tmp_path / "release"
+    write(root, tool("tools/a_slow", SLOW_IMPORT.format(str(release)), shared("*")))
+    write(root, tool("tools/quick", sharing=shared("*")))
+    with start_host(root) as host:
+        until(lambda: answer("frank", "quick") == "tools/quick")
+        write(root, {"tools/quick/callable.json": shared()})
+        until(lambda: answer("frank", "quick") == "UNKNOWN_SKILL")
+        release.touch()
+        host.wait_for("serving 2 skills as 1 agent")
+        assert answer("frank", "a_slow") == "slow"
+
+        hanging = SLOW_IMPORT.format(str(tmp_path / "never"))
+        write(root, tool("tools/a_slow", hanging, shared("grace")))
+        until(lambda: answer("frank", "a_slow") == "UNKNOWN_SKILL")
+        assert answer("grace", "a_slow") == "slow"
+        write(root, tool("tools/a_slow", sharing=shared("grace")))
+        until(lambda: answer("grace", "a_slow") == "tools/a_slow")
+        assert "problem" not in host.output
+
+
+def test_a_forked_copy_of_a_handler_answers_no_call(start_host, call, tmp_path):
+    write(root := tmp_path / "forks", tool("tools/forking", FORKING))
+    with start_host(root) as host:
+        host.wait_for("serving")
+        for end, status in (("exit", 3), ("return", 0), ("emit", 1)):
+            assert call("main", "forking", {"end": end}, timeout_ms=30_000) == [end, status]
 
 
 def test_each_agent_may_have_a_token_of_its_own(start_host, call, admin, tmp_path):

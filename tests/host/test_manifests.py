@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_reach_sdk import Agent, BaseSkill
+from agent_reach_sdk._base_skill import offerings
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext
 from reach_agents.host.files import read_manifest, read_sharing
@@ -24,6 +25,8 @@ from tests.support.client import refused
     [
         ('\ufeff {"a": [1]}\r\n', {"a": [1]}),
         ("\x1b[31mred\x1b[0m\x00\r\n\tline\rend", "red\n\tline\nend"),
+        ("page\fbreak\vline", "page\nbreak\nline"),
+        ("\x1b]0;title\x07\x1b]8;;file:a\x1b\\link\x1b]8;;\x1b\\", "link"),
         ("123", 123),
         *((same, same) for same in ("1.10", "007", "1e999", "[1e999]", "NaN", "", "{no", "👩‍🔬")),
         ({"kept": "\x00\r\n"}, {"kept": "\x00\r\n"}),
@@ -35,6 +38,17 @@ def test_text_is_cleaned_and_parsed_without_losing_anything_visible(text, output
 
 def test_text_stays_text_where_the_schema_wants_text():
     assert normalized('"123"', compile_schema('{"type": "string"}')) == '"123"'
+
+
+def test_a_default_that_its_own_schema_refuses_is_not_filled_in():
+    fields = {
+        "city": {"type": "string", "default": None},
+        "days": {"$ref": "#/$defs/count", "default": "5"},
+        "unit": {"type": "string", "default": "C"},
+    }
+    schema = {"properties": fields, "required": ["id"], "$defs": {"count": {"type": "integer"}}}
+    filled, text = compile_schema(json.dumps(schema)).fill({"id": 1}, '{"id": 1}')
+    assert filled == json.loads(text) == {"id": 1, "unit": "C"}
 
 
 LONG_TEXTS = st.text('a长"\\\n\0😀', min_size=1).map(lambda text: text * 150)
@@ -157,6 +171,48 @@ def test_check_lists_what_loads_and_reports_the_rest(reach, tmp_path):
         "toolsets/shallow",
         "z",
     ]
+
+
+def test_folders_and_handlers_in_another_case_mean_the_same(reach, tmp_path):
+    files = {
+        **tool("Tools/a", sharing=shared("*")),
+        **tool("Skills/AGENTS/Bob"),
+        **tool("Skills/AGENTS/Bob/Tools/pen"),
+        "Toolsets/set/callable.json": {"enabled": False},
+        "Toolsets/set/b/SKILL.YAML": "name: b\nallowed_callers: ['*']",
+        "Toolsets/set/b/HANDLER.PY": "def run(): pass",
+    }
+    write(tmp_path, files)
+    skills = {each["name"]: each for each in reach("host", tmp_path, "--check", "--json").json}
+    assert skills.keys() == {"a", "call_Bob", "Bob:pen", "set.b"}
+    assert skills["set.b"]["allowed_callers"]["callers"] == []
+
+
+def test_check_reports_inputs_on_which_manifest_and_handler_disagree(reach, tmp_path):
+    handlers = {
+        "fits": "def run(city, days): pass",
+        "takes_any": "def run(city, **rest): pass",
+        "takes_fewer": "def run(city): pass",
+        "needs_more": "def run(city, days, unit): pass",
+    }
+    inputs = "inputs: {city: {required: true}, days: {default: 1}}"
+    for name, handler in handlers.items():
+        files = {"skill.yaml": f"name: {name}\n{inputs}", "handler.py": handler}
+        write(tmp_path / name, files)
+    needs, takes = reach("host", tmp_path, "--check", status=1).err.splitlines()
+    assert "needs_more/handler.py: 'needs_more' needs the input 'unit'" in needs
+    assert "takes_fewer/handler.py: 'takes_fewer' has no parameter for the input 'days'" in takes
+
+
+def test_a_base_skill_may_state_its_policy_as_a_manifest_does():
+    class Guarded(Notes):
+        policy = {"require_permission": True, "timeout_ms": 900}  # noqa: RUF012
+
+    for _, fields in offerings(Guarded()).values():
+        assert (fields["require_permission"], fields["timeout_ms"]) == (True, 900)
+    Guarded.policy = {"require_permision": True}
+    with refused("INVALID_ARGUMENT", "require_permision"):
+        Guarded.manifest()
 
 
 class Notes(BaseSkill):

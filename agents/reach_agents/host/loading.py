@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -114,7 +115,8 @@ def _import(root: Path, file: Path) -> ModuleType:
     _added_paths.extend((str(file.parent), str(root)))
     sys.path.extend(_added_paths)
     importlib.invalidate_caches()
-    spec = importlib.util.spec_from_file_location(f"{name}.handler", file)
+    loader = SourceFileLoader(f"{name}.handler", str(file))  # None would be found for HANDLER.PY.
+    spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
     assert spec is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     # From the source: cached bytecode misses an edit that keeps the size within one second.

@@ -10,7 +10,8 @@ from typing import NoReturn
 
 from agentreach.wire.credentials import Target
 from agentreach.wire.errors import ReachError
-from reach_agents.host.catalogue import Catalogue, Inspector, Offer
+from reach_agents.host.catalogue import Catalogue, Offer, catalogue_of
+from reach_agents.host.inspector import Inspector
 from reach_agents.host.member import Member
 from reach_agents.host.pool import Pool
 from reach_agents.host.snapshot import Snapshot, snapshot
@@ -25,7 +26,10 @@ JOINING_AT_ONCE = 8
 
 
 async def read_folder(pool: Pool, tools_id: str) -> Catalogue:
-    return await Inspector(pool).catalogue(Tree(pool.root, snapshot(pool.root), tools_id))
+    tree, inspector = Tree(pool.root, snapshot(pool.root), tools_id), Inspector(pool)
+    await inspector.inspect(tree.codes)
+    await inspector.finish()
+    return catalogue_of(tree, inspector)
 
 
 class Host:
@@ -53,12 +57,17 @@ class Host:
         self._joining = asyncio.Semaphore(JOINING_AT_ONCE)
         self._files: Snapshot = {}
         self._catalogue = Catalogue()
+        self._importing = False  # The catalogue lacks a handler that is slow to import.
         self._reported: set[str] = set()
         self._retry_at = math.inf
 
     async def start(self) -> None:
         """Raises if no agent can join the mesh, which an edit to the folder would not mend."""
-        failures = await self._reload(await asyncio.to_thread(snapshot, self._root))
+        while True:
+            failures = await self._reload(await asyncio.to_thread(snapshot, self._root))
+            if len(failures) < len(self._catalogue.agents) or not self._importing:
+                break
+            await asyncio.sleep(POLL_S)
         if failures and len(failures) == len(self._catalogue.agents):
             raise failures[0]
         self._announce()
@@ -73,6 +82,9 @@ class Host:
                 if files == await asyncio.to_thread(snapshot, self._root):
                     await self._reload(files)
                     self._announce()
+            elif self._inspector.has_news:
+                await self._reload(files)
+                self._announce()
             elif time.monotonic() > self._retry_at:
                 before = self._counts()
                 await self._publish()
@@ -92,6 +104,7 @@ class Host:
         try:
             await asyncio.gather(*closing, *self._leaving.values())
         finally:
+            await self._inspector.close()
             await self._pool.close()
 
     def _counts(self) -> tuple[int, int]:
@@ -99,11 +112,14 @@ class Host:
         return sum(sizes), len(sizes)
 
     def _announce(self) -> None:
-        self._on_serving(*self._counts())
+        if not self._importing:
+            self._on_serving(*self._counts())
 
     async def _reload(self, files: Snapshot) -> list[ReachError]:
         tree = await asyncio.to_thread(Tree, self._root, files, self._tools_id)
-        self._files, self._catalogue = files, await self._inspector.catalogue(tree)
+        await self._inspector.inspect(tree.codes)
+        self._files, self._catalogue = files, catalogue_of(tree, self._inspector)
+        self._importing = self._inspector.busy
         self._pool.serve_only({offer.code for offer in self._catalogue.offers if offer.code})
         return await self._publish()
 

@@ -19,7 +19,8 @@ def snapshot(root: Path) -> Snapshot:
         skipped = deep or "pyvenv.cfg" in files
         folders[:] = [] if skipped else [each for each in folders if _is_source_folder(each)]
         for name in files:
-            if name.lower() in (*MANIFESTS, SHARING) or (name.endswith(".py") and name[0] != "."):
+            is_code = name.lower().endswith(".py") and name[0] != "."
+            if is_code or name.lower() in (*MANIFESTS, SHARING):
                 path = Path(folder, name)
                 found[path] = ()  # A dangling link still counts, and fails when it is read.
                 with suppress(OSError):

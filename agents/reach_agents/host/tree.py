@@ -92,6 +92,10 @@ class Tree:
             if SHARING in names and folder not in self._used and not self._is_hidden(folder):
                 self.problems.append(f"{names[SHARING]}: it has no effect in this folder")
 
+    @property
+    def codes(self) -> list[Code]:
+        return [entry.code for entry in self.entries if entry.code]
+
     def _is_hidden(self, folder: Path) -> bool:
         return any(part.startswith("_") for part in folder.relative_to(self._root).parts)
 
@@ -101,8 +105,7 @@ class Tree:
             names = self._files[folder].keys()
             if self._is_hidden(folder) or names.isdisjoint((*MANIFESTS, HANDLER)):
                 continue
-            path = folder.relative_to(self._root).parts
-            match path[1:] if path[:1] == ("skills",) else path:
+            match _place(folder.relative_to(self._root)):
                 case ("agents", agent):
                     yield Entry(folder, agent, "call_", agent, sharing=self._sharing(folder))
                 case ("agents", agent, "tools", _):
@@ -156,11 +159,18 @@ class Tree:
         entry.code = Code(files[HANDLER], revision, from_config, operations, name)
 
 
+def _place(path: Path) -> tuple[str, ...]:
+    """The folders below skills/, with those whose names the layout fixes in lower case."""
+    parts = path.parts[1:] if path.parts and path.parts[0].lower() == "skills" else path.parts
+    fixed = (0, 2) if parts and parts[0].lower() == "agents" else (0,)
+    return tuple(part.lower() if at in fixed else part for at, part in enumerate(parts))
+
+
 def _revisions(files: Snapshot, folders: set[Path]) -> dict[Path, int]:
     """A Python file belongs to the nearest skill above it. One that has none belongs to all."""
     owned: dict[Path | None, list[object]] = {folder: [] for folder in (*folders, None)}
     for path, stamp in sorted(files.items()):
-        if path.suffix == ".py":
+        if path.suffix.lower() == ".py":
             owner = next((parent for parent in path.parents if parent in folders), None)
             owned[owner].append((path, stamp))
     shared = hash(tuple(owned[None]))

@@ -36,14 +36,22 @@ class Worker:
         self._ids = itertools.count()
         self._operations: dict[str, loading.Runnable] = {}
         self._running: object = None
+        self._pid = os.getpid()
         # One loop for life, since handlers keep clients that are bound to it.
         self._loop = asyncio.new_event_loop()
+
+    @property
+    def _is_forked(self) -> bool:
+        """A handler's copy shares the socket, and what it sent would answer the next call."""
+        return os.getpid() != self._pid
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             order = self._orders.get()
             line = self._run(**order["run"]) if "run" in order else self._load(**order["load"])
+            if self._is_forked:
+                sys.exit()
             with self._sending:
                 self._running = None
                 self._connection.sendall(line)
@@ -84,6 +92,8 @@ class Worker:
         run = self._running = object()
 
         def tell(frame: Frame) -> None:
+            if self._is_forked:
+                raise RuntimeError("a forked process cannot use the handler's context")
             line = frames.encode(frame)
             with self._sending:
                 # A thread that the handler left behind must not speak for the next caller's task.
@@ -110,6 +120,8 @@ class Worker:
         except ReachError as error:
             return _failure(error)
         except BaseException as error:
+            if self._is_forked:
+                raise
             traceback.print_exc()
             details = {"type": type(error).__name__}
             return _failure(ReachError("SKILL_ERROR", _describe(error), details=details))

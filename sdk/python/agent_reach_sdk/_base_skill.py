@@ -15,8 +15,9 @@ Offering = tuple[Callable[..., Any], dict[str, Any]]
 class BaseSkill:
     """Set `name` and write `run`, as `def` or `async def`. Its parameters are the inputs.
 
-    Any other field of a `Capability` may be an attribute too. `operations` names further methods,
-    each called as `NAME/METHOD`; as a dict, it also gives each one fields of its own.
+    Any other field of a `Capability` may be an attribute too, or stand in a dict `policy`.
+    `operations` names further methods, each called as `NAME/METHOD`; as a dict, it also gives each
+    one fields of its own.
     """
 
     name: str = ""
@@ -49,6 +50,8 @@ def offerings(skill: object, name: str = "") -> dict[str, Offering]:
     if not (name := name or getattr(skill, "name", "")):
         raise ReachError("INVALID_ARGUMENT", f"{what} needs a `name`")
     stated = {key: getattr(skill, key, None) for key in FIELD_NAMES if key != "name"}
+    if isinstance(policy := getattr(skill, "policy", None), Mapping):
+        stated |= policy
     fields = {"normalize_output": True} | {
         key: value for key, value in stated.items() if value not in (None, "")
     }

@@ -61,6 +61,25 @@ def test_a_wordy_intent_leaves_a_place_for_a_short_one():
     assert [name for name, _ in search(index, query, top_k=2)] == ["best", "email"]
 
 
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ("speech to text", "transcribe"),
+        ("Text-to-Speech", "speak"),
+        ("turn my images into a PDF", "imageToPdf"),
+        ("PDF to image", "pdf_to_image"),
+    ],
+)
+def test_a_conversion_is_told_from_its_reverse(query, wanted):
+    skills = [
+        Skill(name="speak", description="Converts text to speech"),
+        Skill(name="transcribe", description="Converts speech to text"),
+        Skill(name="imageToPdf", description="Makes one file"),
+        Skill(name="pdf_to_image"),
+    ]
+    assert [name for name, _ in search(index_of(enumerate(skills)), query, top_k=1)] == [wanted]
+
+
 words = st.lists(st.sampled_from(["red", "green", "blue", "天气"]), max_size=4).map(" ".join)
 changes = st.lists(st.tuples(st.integers(0, 6), st.none() | words))
 

@@ -5,7 +5,7 @@ import numpy as np
 from reach_router.search.embedders import Vectors
 from reach_router.search.index import Index, Scores, SlotArray
 from reach_router.search.meaning import Reading
-from reach_router.search.text import terms
+from reach_router.search.text import Document, directions, terms
 
 # What a term that only one skill has adds to a similarity of at most 1.
 WORD_WEIGHT = 0.08
@@ -18,6 +18,10 @@ LEVELLING = 0.6
 MIN_SIMILARITY = 0.05
 # In a large catalogue, only so many skills, the best for the whole query, are tried on each intent.
 SHORTLIST = 500
+# What "text to speech" loses for the query "speech to text". Nothing else sees word order.
+REVERSAL_COST = 0.25
+# Skills beyond the top k that may move up for it.
+RUNNERS_UP = 20
 
 
 def rank(
@@ -45,12 +49,21 @@ def rank(
         related |= similarity.max(axis=0) >= MIN_SIMILARITY
     candidates = np.flatnonzero(related)
     final = _merge_intents(scores)[candidates].round(5)
-    if len(final) > top_k:
-        best = _best(final, top_k)
+    if len(final) > top_k + RUNNERS_UP:
+        best = _best(final, top_k + RUNNERS_UP)
         candidates, final = candidates[best], final[best]
-    names = (index.documents[slot].name for slot in slots[candidates].tolist())
-    matches = zip(names, final.tolist(), strict=True)
+    documents = (index.documents[slot] for slot in slots[candidates].tolist())
+    asked = directions(texts[0])
+    matches = (
+        (each.name, score - REVERSAL_COST * _goes_the_other_way(each, asked))
+        for each, score in zip(documents, final.tolist(), strict=True)
+    )
     return sorted(matches, key=lambda match: (-match[1], match[0]))[:top_k]
+
+
+def _goes_the_other_way(document: Document, asked: frozenset[tuple[str, str]]) -> bool:
+    offered = document.directions
+    return offered.isdisjoint(asked) and any((end, start) in asked for start, end in offered)
 
 
 def _best(scores: Scores, count: int) -> SlotArray:

@@ -30,6 +30,7 @@ _JOINTS = re.compile(
     r"(?:,|\band)\s+(?:then|also|finally|afterwards)\b|,\s+and\b|然后|接着|另外|并且|同时|最后|顺便",
     re.IGNORECASE,
 )
+_DIRECTION = re.compile(r"\b(\w++)\s++(?:to|into)\s++(?:(?:an?|the)\s++)?(?=(\w+))")
 _NOT_LATIN = re.compile(r"[^\W\x00-\u024f\u1e00-\u1eff]+")
 _STOP_WORDS = frozenset(
     re.findall(
@@ -52,6 +53,7 @@ class Document:
     # What is embedded: the name in words, and the rest.
     title: str
     passage: str
+    directions: frozenset[tuple[str, str]]
 
 
 def document(skill: common_pb2.Skill) -> Document:
@@ -72,7 +74,7 @@ def document(skill: common_pb2.Skill) -> Document:
     parts = (skill.description, skill.usage_hint, tags, parameters)
     title = _spaced(skill.name) or skill.name
     passage = ". ".join(filter(str.strip, parts))[:MAX_PASSAGE_CHARS]
-    return Document(skill.name, counts, title, passage or title)
+    return Document(skill.name, counts, title, passage or title, directions(f"{title}; {passage}"))
 
 
 def terms(text: str) -> list[str]:
@@ -93,6 +95,12 @@ def terms(text: str) -> list[str]:
     # A skill may well be named `help`.
     telling = [word for word in words if word not in _STOP_WORDS] or words
     return [*pieces, *_stemmer.stemWords(telling)]
+
+
+def directions(text: str) -> frozenset[tuple[str, str]]:
+    """The stems on either side of each "to" or "into". Shares the stemmer, as `terms` does."""
+    pairs = _DIRECTION.findall(text.casefold().replace("-", " "))
+    return frozenset((_stemmer.stemWord(start), _stemmer.stemWord(end)) for start, end in pairs)
 
 
 def intents(query: str) -> list[str]:

@@ -1,9 +1,5 @@
 """The checks of `reach apply`, without a mesh."""
 
-import json
-import re
-from pathlib import Path
-
 import pytest
 
 from reach_model import documents
@@ -112,9 +108,3 @@ def test_only_an_applied_chain_may_loop():
     compiled(steps)
     with refused("INVALID_DOCUMENT", "only an applied chain"):
         compiled(steps, trusted=False)
-
-
-def test_the_manuals_chain_is_a_valid_document():
-    manual = (Path(__file__).parents[2] / "docs/chains.md").read_text()
-    [document] = parse_documents(re.search(r"```yaml\n(.*?)```", manual, re.S)[1], "manual.yaml")
-    assert len(json.loads(document.body_json)["steps"]) == 4

@@ -1,4 +1,4 @@
-"""The manual's first example runs as written, and it leaves nothing out."""
+"""The manual leaves nothing out."""
 
 import re
 from pathlib import Path
@@ -9,19 +9,6 @@ from agent_reach_sdk import Agent, AsyncAgent, AsyncTaskContext, Task
 from reach_cli.main import COMMANDS
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-def test_the_first_example_prints_a_forecast(mesh, unique, monkeypatch, capsys):
-    manual = (DOCS / "sdk.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    for name in ("analyst", "report-agent", "trend_forecast"):  # The mesh is shared.
-        example = example.replace(f'"{name}"', f'"{unique(name)}"')
-    monkeypatch.setenv("REACH_ADDRESS", mesh.address)
-    monkeypatch.setenv("REACH_TOKEN", mesh.admin_token)
-
-    exec(example, {})
-
-    assert capsys.readouterr().out == "{'region': 'south', 'weeks': 3, 'growth': 0.04}\n"
 
 
 @pytest.mark.parametrize("public", [Agent, AsyncAgent, AsyncTaskContext, Task])

@@ -1,8 +1,10 @@
 """The task store, on SQLite and on PostgreSQL."""
 
 import asyncio
+import random
 import sys
 from functools import partial
+from itertools import product
 
 import pytest
 import sqlalchemy as sa
@@ -13,7 +15,7 @@ from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id, now_ms
 from reach_executor.core import admission, inputs
-from reach_executor.core.task import Origin
+from reach_executor.core.task import FAILED, PENDING, SUCCEEDED, Origin
 from reach_executor.core.transitions import step
 from reach_executor.store import owners, queries, schema, upkeep
 from reach_executor.store.writer import Commit, Fenced, Write
@@ -30,7 +32,7 @@ def url(request, tmp_path):
 
 @pytest.fixture
 async def database(url):
-    database = Database(url)
+    database = Database(url, page_bytes=schema.PAGE_BYTES)
     await database.migrate(schema.MIGRATIONS, schema.VERSION_TABLE)
     for owner in "ab":
         await database.write(partial(owners.enlist, owner=owner, address=owner))
@@ -38,9 +40,9 @@ async def database(url):
     database.close()
 
 
-def accepted(happening=None, origin=None, **fields):
-    request = executor_pb2.SubmitRequest(skill="s", **fields)
-    task = admission.new_task(request, Caller("c"), None, new_id(), now_ms() * 1000)
+def accepted(happening=None, origin=None, caller="c", skill="s", **fields):
+    request = executor_pb2.SubmitRequest(skill=skill, **fields)
+    task = admission.new_task(request, Caller(caller), None, new_id(), now_ms() * 1000)
     task.request = task.request.__replace__(origin=origin)
     return Write(step(task, happening or inputs.Queued(), now_ms() * 1000), True)
 
@@ -118,6 +120,40 @@ async def test_retention_keeps_what_runs_and_what_a_running_root_may_ask_for(dat
     assert ids == [old.change.task.id]
     await database.write(partial(upkeep.prune, ids=ids))
     assert [await count(database, table) for table in (schema.tasks, schema.task_log)] == [2, 2]
+
+
+@pytest.mark.parametrize("recent", [7, 1000])
+async def test_lists_hold_the_newest_tasks_that_the_viewer_may_see(database, monkeypatch, recent):
+    monkeypatch.setattr(queries, "RECENT_TASKS", recent)
+    dice, writes = random.Random(0), []
+    for _ in range(60):
+        skill = dice.choices(["a.x", "a.y", "ab", "b.x"], [5, 5, 5, 1])[0]
+        write = accepted(caller=dice.choice("cde"), skill=skill)
+        write.change.task.phase = dice.choice([SUCCEEDED, SUCCEEDED, FAILED, PENDING])
+        writes.append(write)
+    await database.write(Commit("a", 1, writes, []).run)
+    stored = sorted((write.change.task for write in writes), key=lambda t: t.id, reverse=True)
+    roles = [(), ("auditor",), ("owner:a.*",), ("owner:b.x", "owner:z*")]
+
+    def check(connection):
+        for held, caller, skill, state, before_id in product(
+            roles, ["", "d"], ["", "a.x"], [0, SUCCEEDED, FAILED], ["", stored[20].id]
+        ):
+            viewer = Caller("c", roles=held)
+            expected = [
+                task.id
+                for task in stored
+                if viewer.may_see_call(task.request.caller.subject, task.skill)
+                and caller in ("", task.request.caller.subject)
+                and skill in ("", task.skill)
+                and state in (0, task.state)
+                and task.id < (before_id or "g")
+            ]
+            filters = {"caller": caller, "skill": skill, "state": state, "before_id": before_id}
+            listed = queries.newest(connection, viewer, **filters, limit=4)
+            assert [task.id for task in listed] == expected[:4], (held, filters)
+
+    await database.read(check)
 
 
 async def test_a_failed_write_leaves_nothing_and_the_next_one_works(database):

@@ -32,6 +32,7 @@ from reach_model.identity import Caller
 from reach_server.sql import matching
 
 PAGES_PER_READ = 256
+RECENT_TASKS = 5_000  # usually hold a page of an owner's
 SMALL_BYTES = 4096  # a payload or output that is read along with those of other tasks
 
 
@@ -170,26 +171,39 @@ def newest(
         filters.append(NOT_SUCCEEDED)
     if before_id:
         filters.append(tasks.c.id < before_id)
-    # One query for each way of seeing a task, so that each can walk an index in order.
-    ids: set[str] = set()
-    for visible in _views(connection, viewer):
-        query = sa.select(tasks.c.id).where(visible, *filters).order_by(tasks.c.id.desc())
-        ids.update(connection.scalars(query.limit(limit)))
+    found = sa.select(tasks.c.id).where(*filters).order_by(tasks.c.id.desc()).limit(limit)
+    if viewer.has_role("admin", "auditor") or (skill and viewer.owns(skill)):
+        ids = set(connection.scalars(found))
+    else:
+        ids = set(connection.scalars(found.where(tasks.c.caller == viewer.subject)))
+        if viewer.owned and not skill:
+            indexed = bool(caller) or state not in (0, SUCCEEDED)
+            ids.update(_of_owned(connection, found, viewer, before_id, limit, indexed=indexed))
     page = sa.select(tasks.c.snapshot).where(tasks.c.id.in_(sorted(ids)[-limit:]))
     return [decode_task(row) for row in connection.scalars(page.order_by(tasks.c.id.desc()))]
 
 
-def _views(connection: sa.Connection, viewer: Caller) -> list[sa.ColumnElement[bool]]:
-    if viewer.has_role("admin", "auditor"):
-        return [sa.true()]
-    views = [tasks.c.caller == viewer.subject]
-    for pattern in viewer.owned:
-        owned = sa.select(sa.func.min(tasks.c.skill)).where(matching(tasks.c.skill, [pattern]))
-        skill = connection.scalar(owned)
-        while skill is not None:
-            views.append(tasks.c.skill == skill)
-            skill = connection.scalar(owned.where(tasks.c.skill > skill))
-    return views
+def _of_owned(
+    connection: sa.Connection,
+    found: sa.Select[Any],
+    viewer: Caller,
+    before_id: str,
+    limit: int,
+    *,
+    indexed: bool,
+) -> Sequence[str]:
+    """Walks the filter's own index, else the latest tasks, else all tasks of the owned skills."""
+    # The concatenation keeps the planner off the index by skill, which is not in order of id.
+    in_order = found.where(matching(tasks.c.skill.concat(""), viewer.owned))
+    if indexed:
+        return connection.scalars(in_order).all()
+    earlier = sa.select(tasks.c.id).order_by(tasks.c.id.desc()).offset(RECENT_TASKS).limit(1)
+    oldest = connection.scalar(earlier.where(tasks.c.id < before_id) if before_id else earlier)
+    ids = connection.scalars(in_order.where(tasks.c.id > (oldest or ""))).all()
+    if len(ids) == limit or oldest is None:
+        return ids
+    by_skill = found.order_by(None).order_by(tasks.c.id.concat("").desc())
+    return connection.scalars(by_skill.where(matching(tasks.c.skill, viewer.owned))).all()
 
 
 def awaiting_approval(connection: sa.Connection) -> list[Task]:

@@ -12,6 +12,8 @@ from reach_server.sql import Name, Serial
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "executor_schema"
+# Small, because a lone task's two commits touch a dozen pages for a few rows.
+PAGE_BYTES = 1024
 
 metadata = sa.MetaData()
 
@@ -46,10 +48,14 @@ tasks = sa.Table(
     sa.Index(
         "tasks_by_trace", "trace_id", "id", sqlite_where=JOINS_TRACE, postgresql_where=JOINS_TRACE
     ),
-    sa.Index("tasks_by_caller", "caller", "id"),
-    sa.Index("tasks_by_skill", "skill", "id"),
+    # The columns after the id let a second filter be checked without reading the rows.
+    sa.Index("tasks_by_caller", "caller", "id", "skill"),
+    sa.Index("tasks_by_skill", "skill", "id", "caller"),
     sa.Index(
-        "tasks_by_state", "state", "id", sqlite_where=NOT_SUCCEEDED, postgresql_where=NOT_SUCCEEDED
+        "tasks_by_state",
+        *("state", "id", "caller", "skill"),
+        sqlite_where=NOT_SUCCEEDED,
+        postgresql_where=NOT_SUCCEEDED,
     ),
 )
 

@@ -25,8 +25,8 @@ def upgrade() -> None:
         sa.Column("snapshot", sa.LargeBinary, nullable=False),
     )
     op.create_index("tasks_by_key", "tasks", ["call_key"], unique=True)
-    op.create_index("tasks_by_caller", "tasks", ["caller", "id"])
-    op.create_index("tasks_by_skill", "tasks", ["skill", "id"])
+    op.create_index("tasks_by_caller", "tasks", ["caller", "id", "skill"])
+    op.create_index("tasks_by_skill", "tasks", ["skill", "id", "caller"])
     where = sa.text("conversation IS NOT NULL")
     op.create_index(
         "tasks_by_conversation",
@@ -40,9 +40,8 @@ def upgrade() -> None:
         "tasks_by_trace", "tasks", ["trace_id", "id"], sqlite_where=where, postgresql_where=where
     )
     where = sa.text("state <> 5")
-    op.create_index(
-        "tasks_by_state", "tasks", ["state", "id"], sqlite_where=where, postgresql_where=where
-    )
+    columns = ["state", "id", "caller", "skill"]
+    op.create_index("tasks_by_state", "tasks", columns, sqlite_where=where, postgresql_where=where)
     op.create_table(
         "task_log",
         sa.Column("task_id", Name, primary_key=True),

@@ -22,6 +22,7 @@ from bench import systems
 from bench.load import Sample
 from bench.report import report
 from bench.rows import ROWS, Row
+from reach_agents.environment import forget_mesh
 from tools.programs import TOOLS, ProgramMissing
 
 
@@ -72,8 +73,7 @@ def _arguments() -> argparse.Namespace:
 def main() -> None:
     given = _arguments()
     given.dir.mkdir(parents=True, exist_ok=True)
-    for variable in [name for name in os.environ if name.startswith("REACH_")]:
-        del os.environ[variable]  # They belong to another mesh.
+    forget_mesh()
     settings = {"in_flight": given.in_flight, "seconds": given.seconds, "warm_up": given.warm_up}
     results: defaultdict[tuple[str, int], list[Sample]] = defaultdict(list)
     for number in range(1, given.rounds + 1):

@@ -8,11 +8,12 @@ import itertools
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+from agentreach.wire.chunks import emit_all
 from agentreach.wire.errors import CallError
 from reach_agents.host.frames import Frame, unpack
 
@@ -146,14 +147,8 @@ class HostedContext(dict[str, Any]):
                 async with aclosing(chunks):
                     async for chunk in chunks:
                         self.emit(chunk)
-            else:
-                with closing(chunks):
-                    try:
-                        while True:
-                            self.emit(next(chunks))
-                    except StopIteration as end:
-                        if end.value is not None:
-                            return end.value
+            elif (returned := emit_all(chunks, self.emit)) is not None:
+                return returned
             return await self._line.request(None, "text")
 
         return self._line.run(stream())

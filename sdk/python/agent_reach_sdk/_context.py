@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from agentreach.v1 import agent_pb2, executor_pb2, files_pb2
 from agentreach.v1.agent_pb2 import Report
 from agentreach.v1.files_pb2_grpc import FileServiceStub
 from agentreach.wire import jsontext
+from agentreach.wire.chunks import emit_all
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import MAX_CHECKPOINT_BYTES, MAX_CHUNK_BYTES, check_size
 
@@ -271,13 +272,8 @@ class TaskContext(_Context):
 
     def _stream(self, chunks: Generator[str, None, Any]) -> Any:
         self._transcript.keep_all = True
-        with closing(chunks):
-            try:
-                while True:
-                    self.emit(next(chunks))
-            except StopIteration as end:
-                if end.value is not None:
-                    return end.value
+        if (returned := emit_all(chunks, self.emit)) is not None:
+            return returned
         return _blocking.run(self._calls.link.loop, self._transcript.text())
 
 

@@ -72,7 +72,7 @@ class Lookup:
         async with asker.turn():
             return await self._database.read(query)
 
-    async def find(self, task_id: str, asker: Asker) -> Live | queries.Stored | None:
+    async def find(self, task_id: str) -> Live | queries.Stored | None:
         """Without regard to who may see it."""
         if live := self._engine.find(task_id):
             return live
@@ -93,7 +93,7 @@ class Lookup:
         return await self.read(asker, partial(queries.with_output, task=ended))
 
     async def visible(self, task_id: str, asker: Asker) -> Live | queries.Stored:
-        found = await self.find(task_id, asker)
+        found = await self.find(task_id)
         if found is not None:
             task = found.task
             shown = asker.caller.may_see_call(task.request.caller.subject, task.skill)
@@ -127,7 +127,7 @@ class Lookup:
         if task.request.caller.subject == caller.subject:
             return True
         # After a failover, the parent's new agent takes over the calls that the old one made.
-        parent = origin and await self.find(origin.parent_id, asker)
+        parent = origin and await self.find(origin.parent_id)
         attempt = parent and parent.task.running_attempt
         return bool(attempt and attempt.worker[0] == caller.subject)
 

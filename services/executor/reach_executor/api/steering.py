@@ -54,7 +54,7 @@ class Steering:
 
         person, patience = asker.caller, Patience()
         while True:
-            found = await self._lookup.find(request.task_id, asker)
+            found = await self._lookup.find(request.task_id)
             if found is None or not _knows_of(found.task, person):
                 raise not_found(request.task_id)
             wait = approvals.find_wait(found.task, request.payload_sha256)
@@ -105,7 +105,7 @@ class Steering:
 
     async def _has_that_answer(self, request: executor_pb2.AnswerRequest, asker: Asker) -> bool:
         """A resend, after the reply to the first was lost."""
-        found = await self._lookup.find(request.question_id, asker)
+        found = await self._lookup.find(request.question_id)
         if found is None or found.task.answered_by != asker.caller.subject:
             return False
         return (await self._with_output(found.task, asker)).output_json == request.answer_json

@@ -211,7 +211,7 @@ class Submitting:
         parent_id, _ = admission.read_parent_token(request.parent_token)
         patience = Patience()
         while True:
-            found = await self._lookup.find(parent_id, asker)
+            found = await self._lookup.find(parent_id)
             if found is None or isinstance(found, Live) or found.task.ended_at_us:
                 return None
             if answer := await self._lookup.at_owner(found, asker, ask):

@@ -28,7 +28,7 @@ class FileAccess:
             query = partial(ledger.upload, file_id=file_id, uploader=subject, now_ms=now_ms())
             if upload := await self._lookup.read(asker, query):
                 return upload, None
-        elif found := await self._lookup.find(task_id, asker):
+        elif found := await self._lookup.find(task_id):
             task = found.task
             for file in (*task.files, *task.attachments):
                 if file.id == file_id and await self._may_read(task, asker):

@@ -83,7 +83,7 @@ class FileService:
         task_id, secret = admission.read_parent_token(request.dispatch_token)
         [file] = files.given([request.file])
         while True:
-            found = await self._lookup.find(task_id, asker)
+            found = await self._lookup.find(task_id)
             admission.check_parent(found.task if found else None, secret, caller)
             assert found is not None
             if isinstance(found, Live):

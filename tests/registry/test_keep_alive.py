@@ -2,27 +2,30 @@
 
 import asyncio
 import re
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import pytest
 
 from agent_reach_sdk import AsyncAgent, Capability
 from agentreach.v1.common_pb2 import Agent
-from agentreach.v1.registry_pb2 import AnnounceRequest, KeepAliveRequest
+from agentreach.v1.registry_pb2 import AnnounceRequest, KeepAliveRequest, Replica
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import bearer, open_channel
 from agentreach.wire.status import reach_errors
 from reach_model.endpoints import AllowList
 from reach_model.identity import Caller
-from reach_registry import keys
+from reach_registry import cohorts, keys
 from reach_registry.agents import Agents
 from reach_registry.catalog import Catalog
 from reach_registry.cohorts import MIN_HOLDERS
 from reach_registry.feed import Feed
 from reach_registry.mirror import Mirror
+from reach_registry.outages import CONTACT_INTERVAL_S
 from reach_registry.outbox import Outbox
 from reach_registry.presence import Presence
+from reach_registry.replicas import Replicas
 from tests.support.client import refused
 from tests.support.waiting import eventually, running
 
@@ -38,7 +41,7 @@ class Crowd:
         store.renew = lambda lease: self.renewed.append(lease) or renew(lease)
         self.mirror = Mirror(store, self.catalog.apply, lambda stale: None)
         outbox = Outbox(self.mirror, self.catalog)
-        presence = Presence(self.mirror, self.catalog, outbox)
+        self.presence = presence = Presence(self.mirror, self.catalog, outbox)
         self.agents = Agents(self.mirror, self.catalog, outbox, presence, AllowList([]))
 
     async def register(self, name, **fields):
@@ -121,6 +124,63 @@ async def test_holders_whose_shared_lease_ran_out_get_new_ones(crowd):
     assert crowd.leases(NAMES).isdisjoint({None, shared})
 
 
+@pytest.mark.parametrize("how", ["shared with the silent", "ran out"])
+async def test_agents_that_return_together_get_one_new_lease_between_them(crowd, monkeypatch, how):
+    back, silent = NAMES[:3], NAMES[3:6]
+    await asyncio.gather(*(crowd.register(name, heartbeat_interval_ms=1000) for name in NAMES))
+    if how == "ran out":
+        await eventually(lambda: len(crowd.catalog.lapsed) == len(NAMES))
+    else:
+        for names in zip(back, silent, strict=True):
+            agents = [keys.agent(name, "one") for name in names]
+            await crowd.presence.move({key: crowd.catalog.leases[key] for key in agents}, 60)
+    granted, grant = [], crowd.mirror.store.grant
+    monkeypatch.setattr(crowd.mirror.store, "grant", lambda ttl: granted.append(ttl) or grant(ttl))
+    monkeypatch.setattr(cohorts, "time", SimpleNamespace(monotonic=lambda: 0.0))  # one slot
+    await crowd.beat(back)
+    assert granted == [3]
+    assert len(crowd.leases(back) - crowd.leases(silent)) == 1
+
+
+async def test_an_agent_that_leaves_during_its_heartbeat_is_not_put_under_a_lease(crowd):
+    await crowd.register("gone")
+    key = keys.agent("gone", "one")
+    lease = crowd.catalog.leases[key]
+    await crowd.agents.deregister("gone", "one", ADMIN)
+    assert await crowd.presence.move({key: lease}, 45) == []
+    assert not crowd.catalog.leases
+
+
+async def test_an_agent_that_was_heard_is_not_dropped_for_a_slow_move(crowd, monkeypatch):
+    await crowd.unite(heartbeat_interval_ms=1000)
+    store, key = crowd.mirror.store, keys.agent(NAMES[0], "one")
+    grant, commit = store.grant, store.commit
+
+    async def grant_after_the_others_expired(ttl_s):
+        await eventually(lambda: crowd.catalog.agents.keys() <= {key})
+        monkeypatch.setattr(store, "commit", commit_slowly)
+        return await grant(ttl_s)
+
+    async def commit_slowly(guards, write):
+        await asyncio.sleep(CONTACT_INTERVAL_S * 1.1)
+        return await commit(guards, write)
+
+    monkeypatch.setattr(store, "grant", grant_after_the_others_expired)
+    async with running(crowd.presence.expire()):
+        await crowd.beat(NAMES[:1])
+    assert set(crowd.renewed) == {crowd.catalog.leases[key]}
+
+
+async def test_a_registry_that_renews_too_late_does_not_drop_its_own_replicas(crowd):
+    await crowd.register("silent", heartbeat_interval_ms=2000)  # outlasts a replica's lease
+    replicas = Replicas(crowd.mirror, crowd.catalog, crowd.presence)
+    listing = replicas.listing(Replica(service="router", replica_id="r", address="127.0.0.1:1"))
+    async with running(crowd.presence.expire()), aclosing(listing):
+        await anext(listing)  # It renews only while it is read.
+        await eventually(lambda: not crowd.catalog.agents)
+        assert crowd.catalog.lapsed == crowd.catalog.replicas.keys() == {keys.REPLICAS + "r"}
+
+
 @asynccontextmanager
 async def keeping_alive(address, token):
     async with open_channel(address, None) as channel:
@@ -149,6 +209,14 @@ async def test_a_stream_refuses_as_heartbeat_does_until_its_token_is_revoked(pai
         first.RevokeToken(subject=name)
         with refused("UNAUTHENTICATED", "revoked"), reach_errors():
             await call.read()
+
+
+async def test_a_stream_ends_when_its_token_expires(pair, first, unique):
+    token = first.IssueToken(subject=unique("agent"), lifetime_s=3).token
+    with refused("UNAUTHENTICATED", "expired"), reach_errors():
+        async with keeping_alive(pair.address, token) as call:
+            while await call.read():
+                pass
 
 
 async def test_a_stream_tells_of_replicas_that_come_and_go(pair, first, unique):

@@ -9,10 +9,12 @@ from agent_reach_sdk._link import RPC_TIMEOUT_S, Link, log, pause, stop
 from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import HEARTBEATS_PER_LEASE
 from agentreach.wire.retry import is_outage, keep_running, through_outages
 
 FAREWELL_S = 1.0  # how long a shutdown waits for a registry that may be gone
 MAX_SPREAD_S = 14.0  # with the back-off of up to 1 s, one default interval
+TRIES_KEPT = 3  # what is left of a lease has room for this many waits
 
 
 class Lease:
@@ -21,12 +23,13 @@ class Lease:
         self._agent: common_pb2.Agent | None = None  # what should be registered
         self._in_step = False  # the registry is known to have it
         self._interval_s = 0.0
+        self._ends_at = 0.0  # of the lease, at the earliest
         self._renewing: asyncio.Task[None] | None = None
         # Otherwise a slow Register could land after a later one, or after Deregister.
         self._turn = asyncio.Lock()
         self._renew_now = asyncio.Event()
         self._last_complaint = ""
-        link.on_registry_back = lambda: link.loop.call_later(self._spread_s(), self._renew_now.set)
+        link.on_registry_back = self._renew_soon
 
     @property
     def held(self) -> bool:
@@ -101,6 +104,7 @@ class Lease:
         """Returns in how many seconds the registry would like the next heartbeat, or 0."""
         asked_s = 0.0
         async with self._turn:
+            started = self._link.loop.time()
             if self._agent is not None and self._in_step:
                 asked_s = await self._heartbeat(self._agent)
             if (agent := self._agent) is not None and not self._in_step:
@@ -110,6 +114,7 @@ class Lease:
                 )
                 self._interval_s = granted.heartbeat_interval_ms / 1000
                 self._in_step = self._agent is agent
+            self._ends_at = started + HEARTBEATS_PER_LEASE * self._interval_s
         return asked_s
 
     async def _heartbeat(self, agent: common_pb2.Agent) -> float:
@@ -124,9 +129,17 @@ class Lease:
             self._in_step = False
             return 0
 
+    def _renew_soon(self) -> None:
+        """The registry may have forgotten us. With a shorter interval, we soon learn anyway."""
+        if self._interval_s > MAX_SPREAD_S + 1:
+            self._link.loop.call_later(self._spread_s(), self._renew_now.set)
+
     def _spread_s(self) -> float:
         """Thousands of agents that all tried again at once would keep a registry from answering."""
-        return random.uniform(0, min(max(self._interval_s - 1, 0), MAX_SPREAD_S))
+        longest_s = min(max(self._interval_s - 1, 0), MAX_SPREAD_S)
+        if (left_s := self._ends_at - self._link.loop.time()) > 0:
+            longest_s = min(longest_s, left_s / TRIES_KEPT)
+        return random.uniform(0, longest_s)
 
     def _complain(self, error: ReachError) -> None:
         if self._agent is not None and error.reason != self._last_complaint:

@@ -1,8 +1,8 @@
 """A KeepAlive stream, which spares the registry a call for each Discover and Heartbeat."""
 
 import asyncio
-from collections import deque
-from contextlib import suppress
+import time
+from typing import Any, TypeVar
 
 import grpc
 
@@ -11,51 +11,77 @@ from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.batcher import Batcher
 from agentreach.wire.channels import bearer
 from agentreach.wire.errors import ReachError
+from agentreach.wire.retry import is_outage
 from agentreach.wire.streams import exchange
+
+T = TypeVar("T")
 
 
 class Line:
-    """Ends at its first fault and keeps quiet about it: the plain calls then find the cause."""
+    """Ends at its first fault, or when a question has been open for `patience_s`.
 
-    def __init__(self, address: str, channel: grpc.aio.Channel, token: str) -> None:
+    Until then a late answer is waited for again: asking anew would only add to a registry's load.
+    """
+
+    def __init__(
+        self, address: str, channel: grpc.aio.Channel, token: str, patience_s: float
+    ) -> None:
         self.address = address
         self.token = token
-        # The registry's latest word, while the stream is open.
-        self.discovered: pb.DiscoverResponse | None = None
+        # Ended by something other than an outage, whose cause the plain calls can tell.
+        self.refused = False
+        self._patience_s = patience_s
+        self._failure = f"the registry at {address} does not answer"
+        self._asked_at = time.monotonic()
+        self._new_future = asyncio.get_running_loop().create_future
+        self._discovered: asyncio.Future[pb.DiscoverResponse] = self._new_future()
+        self._answer: asyncio.Future[pb.KeepAliveResponse] | None = None
         self._outgoing: Batcher[pb.HeartbeatRequest] = Batcher(max_items=1)
-        self._answers: deque[asyncio.Future[pb.KeepAliveResponse]] = deque()
         self.running = asyncio.create_task(self._run(channel))
 
+    async def discover(self, timeout: float) -> pb.DiscoverResponse:
+        """The registry's latest word."""
+        return await self._wait(self._discovered, timeout)
+
     async def heartbeat(self, request: pb.HeartbeatRequest, timeout: float) -> float:
-        answer = asyncio.get_running_loop().create_future()
-        self._answers.append(answer)
-        self._outgoing.put(request)
-        await asyncio.wait(
-            [answer, self.running], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-        )
-        if not answer.done():
-            self.discovered = None
-            self.running.cancel()
-            message = f"the registry at {self.address} does not answer"
-            raise ReachError("UNAVAILABLE", message, retryable=True)
-        response: pb.KeepAliveResponse = answer.result()
+        if self._answer is None:
+            self._answer, self._asked_at = self._new_future(), time.monotonic()
+            self._outgoing.put(request)
+        response = await self._wait(self._answer, timeout)
         if response.HasField("error"):
             raise ReachError.from_proto(response.error)
         return response.renewed.next_in_ms / 1000
 
+    async def _wait(self, answer: asyncio.Future[T], timeout: float) -> T:
+        if not answer.done():
+            either: list[asyncio.Future[Any]] = [answer, self.running]
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            return answer.result()
+        if time.monotonic() - self._asked_at >= self._patience_s:
+            self.running.cancel()
+        raise ReachError("UNAVAILABLE", self._failure, retryable=True)
+
     async def _run(self, channel: grpc.aio.Channel) -> None:
+        call = RegistryServiceStub(channel).KeepAlive(metadata=bearer(self.token))
         try:
-            with suppress(ReachError):
-                call = RegistryServiceStub(channel).KeepAlive(metadata=bearer(self.token))
-                await exchange(call, self._outgoing, _pack, self._receive)
-        finally:
-            self.discovered = None
+            await exchange(call, self._outgoing, _pack, self._receive)
+        except ReachError as error:
+            self.refused = not is_outage(error)
+            self._failure = f"the registry at {self.address}: {error.message}"
 
     def _receive(self, response: pb.KeepAliveResponse) -> None:
         if response.HasField("discovered"):
-            self.discovered = response.discovered
-        elif response.WhichOneof("body"):
-            self._answers.popleft().set_result(response)
+            if self._discovered.done():
+                self._discovered = self._new_future()
+            self._discovered.set_result(response.discovered)
+        elif response.WhichOneof("body") and self._answer:
+            self._answer.set_result(response)
+            self._answer = None
+
+    @property
+    def open(self) -> bool:
+        return not (self.running.done() or self.running.cancelling())
 
 
 def _pack(heartbeats: list[pb.HeartbeatRequest]) -> pb.KeepAliveRequest:

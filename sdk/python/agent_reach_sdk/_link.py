@@ -64,6 +64,7 @@ class Link:
         self.on_registry_back: Callable[[], object] = lambda: None
         self._target = target
         self._agent_id = agent_id
+        self._heartbeat_s = heartbeat_s
         self._poll_s = min(heartbeat_s, POLL_S)
         self._registries = [target.address]
         self._channels: dict[str, grpc.aio.Channel] = {}
@@ -103,11 +104,26 @@ class Link:
 
     async def heartbeat(self, request: registry_pb2.HeartbeatRequest, timeout: float) -> float:
         """Returns in how many seconds the registry would like the next one, or 0."""
-        if (line := self._current_line()) and line.discovered:
-            with self._trying(line.address):
-                return await line.heartbeat(request, timeout)
+        with self._on_line() as line:
+            return await line.heartbeat(request, timeout)
         await self.call(lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout)
         return 0
+
+    @contextmanager
+    def _on_line(self) -> Iterator[Line]:
+        """Opens one if need be. If the registry refuses it, the code after the block runs."""
+        line, address = self._line, self._registry()
+        if not (line and line.open and (line.address, line.token) == (address, self._token)):
+            if line:
+                line.running.cancel()
+            line = Line(address, self._channel(address), self._token, self._heartbeat_s / 2)
+            self._line = line
+        try:
+            with self._trying(address):
+                yield line
+        except ReachError:
+            if not line.refused:
+                raise
 
     @contextmanager
     def _trying(self, address: str) -> Iterator[None]:
@@ -194,23 +210,11 @@ class Link:
         await self._learn(await self._discover(self._token))
 
     async def _look(self) -> None:
-        """Asks the registry only if no stream brings its news, and then opens one."""
         await self._refresh_token()
-        if (line := self._current_line()) and line.discovered:
-            await self._learn(line.discovered)
+        with self._on_line() as line:
+            await self._learn(await line.discover(RPC_TIMEOUT_S))
             return
         await self.refresh()
-        if self._current_line():
-            return
-        if self._line:
-            await stop(self._line.running)
-        address = self._registry()
-        self._line = Line(address, self._channel(address), self._token)
-
-    def _current_line(self) -> Line | None:
-        if (line := self._line) is None or line.running.done():
-            return None
-        return line if (line.address, line.token) == (self._registry(), self._token) else None
 
     async def _learn(self, found: registry_pb2.DiscoverResponse) -> None:
         replicas = sorted(found.replicas, key=lambda replica: replica.replica_id)
@@ -273,8 +277,11 @@ class Link:
         away = swamped = False
         while True:
             await asyncio.sleep(MIN_POLL_S + swamped * random.uniform(0, 4 * self._poll_s))
-            alert = away or time.monotonic() < self._alert_until
-            await pause(self._look_now, min(self._poll_s, ALERT_POLL_S) if alert else self._poll_s)
+            if time.monotonic() < self._alert_until:
+                await pause(self._look_now, min(self._poll_s, ALERT_POLL_S))
+            elif not await pause(self._look_now, self._poll_s) and self._line_broke():
+                # So did everyone's, and nothing here waits for it.
+                await pause(self._look_now, random.uniform(0, 2 * self._poll_s))
             try:
                 await self._look()
             except ReachError as error:
@@ -289,6 +296,9 @@ class Link:
                 away = swamped = False
             self.polled.set_result(None)
             self.polled = self.loop.create_future()
+
+    def _line_broke(self) -> bool:
+        return self._line is not None and not (self._line.open or self._line.refused)
 
     def _alert(self) -> None:
         self._alert_until = time.monotonic() + ALERT_FOR_S
@@ -320,12 +330,14 @@ async def stop(*tasks: asyncio.Task[Any] | None) -> None:
     await asyncio.gather(*started, return_exceptions=True)
 
 
-async def pause(wake: asyncio.Event, seconds: float) -> None:
-    """Sleeps until `wake` is set, at the longest for that time, and clears it."""
+async def pause(wake: asyncio.Event, seconds: float) -> bool:
+    """Sleeps until `wake` is set, at the longest for that time. Clears it, and says if it was."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await wake.wait()
+    woken = wake.is_set()
     wake.clear()
+    return woken
 
 
 def _on_loopback(address: str) -> bool:

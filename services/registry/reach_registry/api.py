@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from agentreach.v1 import registry_pb2 as pb
@@ -41,6 +41,7 @@ class RegistryApi:
     library: Library
     credentials: Credentials
     authenticator: Authenticator
+    _turnstile: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def discover(self, request: pb.DiscoverRequest, caller: Caller) -> pb.DiscoverResponse:
         replicas = [replica for _, replica in sorted(self.catalog.replicas.items())]
@@ -64,12 +65,17 @@ class RegistryApi:
         turn = asyncio.Lock()  # Only one write may be in flight.
 
         async def announce_replicas() -> NoReturn:
+            told = None
             while True:
                 changed = self.feed.next_change(pb.TOPIC_REPLICAS)
-                async with turn:
-                    found = await self.discover(pb.DiscoverRequest(), caller)
-                    await stream.write(pb.KeepAliveResponse(discovered=found))
+                if (found := await self.discover(pb.DiscoverRequest(), caller)) != told:
+                    async with turn:
+                        await stream.write(pb.KeepAliveResponse(discovered=found))
+                    told = found
                 await changed.wait()
+                # Writing to thousands of streams at once would hold up all else for seconds.
+                async with self._turnstile:
+                    await asyncio.sleep(0)
 
         async def answer_heartbeats() -> None:
             async for request in stream:

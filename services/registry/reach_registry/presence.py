@@ -6,9 +6,10 @@ silence. Until then a heartbeat gets a new lease, and watchers notice nothing.
 """
 
 import asyncio
+import collections
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import NoReturn
@@ -40,7 +41,20 @@ class Presence:
         self._catalog = catalog
         self._outbox = outbox
         self._outages = Outages()
+        self._vouched_for = collections.Counter[str]()
         self.woken = asyncio.Event()
+
+    @contextmanager
+    def vouching_for(self, *holders: str) -> Iterator[None]:
+        """While renewing is up to us, a lease that runs out shows no silence of theirs."""
+        self._vouched_for.update(holders)
+        try:
+            yield
+        finally:
+            for key in holders:
+                self._vouched_for[key] -= 1
+                if not self._vouched_for[key]:
+                    del self._vouched_for[key]
 
     async def renew(self, lease: int | None) -> bool:
         if lease is None:
@@ -70,17 +84,20 @@ class Presence:
         await self._mirror.transact(
             [key, keys.ALIVE + key, *guarded], partial(decide_with, lease), reads
         )
-        if time.monotonic() - started > CONTACT_INTERVAL_S:
-            # The holder counts its lease from our reply.
-            await self.renew(lease.id)
+        await self._make_up_for_delay(lease, started)
         return lease
+
+    async def _make_up_for_delay(self, lease: Lease, started: float) -> None:
+        """A holder counts its lease from our reply."""
+        if time.monotonic() - started > CONTACT_INTERVAL_S:
+            await self.renew(lease.id)
 
     async def heartbeat(self, key: str) -> None:
         lease = self._catalog.leases.get(key)
         if lease is None or self._catalog.own_lease(key):
             kept = await self.renew(lease)
         else:
-            kept = await self.move({key: lease}, self._catalog.agents[key].lease_ms // 1000)
+            kept = key in await self.move({key: lease}, self._catalog.agents[key].lease_ms // 1000)
         if kept:
             return
 
@@ -92,17 +109,25 @@ class Presence:
         agent = await self._mirror.transact([key], listed)
         await self.enlist(key, agent.lease_ms // 1000, listed)
 
-    async def move(self, leases: Mapping[str, int], ttl_s: int) -> bool:
-        """Puts the keys that still have these leases under one new one. Says if that was all."""
-        lease = await self._mirror.patiently(partial(self._mirror.store.grant, ttl_s))
+    async def move(self, leases: Mapping[str, int | None], ttl_s: int) -> list[str]:
+        """Puts under one new lease the agents that still have these or none, and returns them."""
 
-        def decide(write: Write) -> bool:
-            for key, old in leases.items():
-                if self._catalog.leases.get(key) == old:
-                    _put_under(lease, write, key)
-            return len(write.values) == len(leases)
+        def decide(write: Write) -> list[str]:
+            moving = [
+                key
+                for key, old in leases.items()
+                if key in self._catalog.agents and self._catalog.leases.get(key, old) == old
+            ]
+            for key in moving:
+                _put_under(lease, write, key)
+            return moving
 
-        return await self._mirror.transact([keys.ALIVE + key for key in leases], decide)
+        with self.vouching_for(*leases):
+            lease = await self._mirror.patiently(partial(self._mirror.store.grant, ttl_s))
+            started = time.monotonic()
+            moved = await self._mirror.transact([keys.ALIVE + k for k in leases], decide, leases)
+            await self._make_up_for_delay(lease, started)
+        return moved
 
     def remove(self, write: Write, key: str) -> None:
         write.values[key] = write.values[keys.ALIVE + key] = None
@@ -123,6 +148,8 @@ class Presence:
                 await asyncio.wait_for(self.woken.wait(), CONTACT_INTERVAL_S)
 
     def _is_due(self, key: str) -> bool:
+        if key in self._vouched_for:
+            return False
         agent = self._catalog.agents.get(key)
         lease_s = agent.lease_ms / 1000 if agent else REPLICA_LEASE_S
         return key in self._catalog.lapsed and not self._outages.excuse(lease_s, time.monotonic())

@@ -36,12 +36,14 @@ class Replicas:
         enlist = partial(self._presence.enlist, key, REPLICA_LEASE_S)
         lease = await enlist(partial(self._list, key, replica, True))
         try:
-            yield
-            while True:
-                await asyncio.sleep(REPLICA_LEASE_S / HEARTBEATS_PER_LEASE)
-                with suppress(ReachError):
-                    if not await self._presence.renew(lease.id) or key not in self._catalog.leases:
-                        lease = await enlist(partial(self._list, key, replica, False))
+            with self._presence.vouching_for(key):
+                yield
+                while True:
+                    await asyncio.sleep(REPLICA_LEASE_S / HEARTBEATS_PER_LEASE)
+                    with suppress(ReachError):
+                        renewed = await self._presence.renew(lease.id)
+                        if not renewed or key not in self._catalog.leases:
+                            lease = await enlist(partial(self._list, key, replica, False))
         finally:
             if replica.service == "registry" or not self.stopping:
                 with suppress(ReachError, TimeoutError):

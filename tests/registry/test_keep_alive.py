@@ -60,6 +60,7 @@ class Crowd:
 
         await asyncio.gather(*(self.register(name, **fields) for name in NAMES))
         await eventually(united)
+        await eventually(lambda: not self.agents._cohorts._jobs)
         self.renewed.clear()
         return self.leases(NAMES).pop()
 

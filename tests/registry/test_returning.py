@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import grpc
 import pytest
 
+from agent_reach_sdk import _link
 from agent_reach_sdk._lease import Lease
 from agent_reach_sdk._link import Link
 from agentreach.v1 import registry_pb2 as pb
@@ -99,6 +100,31 @@ async def test_a_registry_that_refuses_the_stream_gets_plain_calls():
         assert await link.heartbeat(BEAT, 30) == 0
         await link._look()
         assert registry.asked == ["Heartbeat", "Discover"]
+
+
+async def test_a_quiet_link_looks_at_once_when_the_stream_has_news_or_a_call_fails(monkeypatch):
+    polls = []
+
+    async def no_pause(wake, seconds):
+        polls.append(seconds)
+
+    async def polls_until_it_looks():
+        polls.clear()
+        await link._rest()
+        return len(polls)
+
+    monkeypatch.setattr(_link, "pause", no_pause)
+    async with linked() as (_, link):
+        await link.heartbeat(BEAT, 30)
+        assert await polls_until_it_looks() == 1
+        await link._look()
+        assert await polls_until_it_looks() == 3
+        with refused("UNAVAILABLE", "gone"):
+            await link.heartbeat(pb.HeartbeatRequest(instance_id="crash"), 30)
+        assert await polls_until_it_looks() == 6
+        with refused("UNAVAILABLE", "no executor"):
+            link.pick()
+        assert await polls_until_it_looks() == 1
 
 
 @pytest.mark.parametrize("silent_s", [15, 32, 38])

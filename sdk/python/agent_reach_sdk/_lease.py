@@ -14,7 +14,7 @@ from agentreach.wire.retry import is_outage, keep_running, through_outages
 
 FAREWELL_S = 1.0  # how long a shutdown waits for a registry that may be gone
 MAX_SPREAD_S = 14.0  # with the back-off of up to 1 s, one default interval
-TRIES_KEPT = 3  # what is left of a lease has room for this many waits
+LAST_TRY = 0.2  # in intervals before the lease ends
 
 
 class Lease:
@@ -137,9 +137,9 @@ class Lease:
     def _spread_s(self) -> float:
         """Thousands of agents that all tried again at once would keep a registry from answering."""
         longest_s = min(max(self._interval_s - 1, 0), MAX_SPREAD_S)
-        if (left_s := self._ends_at - self._link.loop.time()) > 0:
-            longest_s = min(longest_s, left_s / TRIES_KEPT)
-        return random.uniform(0, longest_s)
+        wait_s = random.uniform(longest_s / 3, longest_s)
+        last_try_in_s = self._ends_at - LAST_TRY * self._interval_s - self._link.loop.time()
+        return min(wait_s, last_try_in_s) if last_try_in_s > 0 else wait_s
 
     def _complain(self, error: ReachError) -> None:
         if self._agent is not None and error.reason != self._last_complaint:

@@ -30,6 +30,7 @@ class Line:
         self.token = token
         # Ended by something other than an outage, whose cause the plain calls can tell.
         self.refused = False
+        self.has_news = False  # since the last `discover`
         self._patience_s = patience_s
         self._failure = f"the registry at {address} does not answer"
         self._asked_at = time.monotonic()
@@ -41,7 +42,9 @@ class Line:
 
     async def discover(self, timeout: float) -> pb.DiscoverResponse:
         """The registry's latest word."""
-        return await self._wait(self._discovered, timeout)
+        await self._wait(self._discovered, timeout)
+        self.has_news = False
+        return self._discovered.result()
 
     async def heartbeat(self, request: pb.HeartbeatRequest, timeout: float) -> float:
         if self._answer is None:
@@ -75,6 +78,7 @@ class Line:
             if self._discovered.done():
                 self._discovered = self._new_future()
             self._discovered.set_result(response.discovered)
+            self.has_news = True
         elif response.WhichOneof("body") and self._answer:
             self._answer.set_result(response)
             self._answer = None

@@ -1,6 +1,7 @@
 """An agent's link to the registry: its token, and where the executors are."""
 
 import asyncio
+import itertools
 import logging
 import math
 import random
@@ -29,6 +30,10 @@ RPC_TIMEOUT_S = 5.0
 CONNECT_PATIENCE_S = 1.0
 DIRECT_WAIT_S = 1.0  # before falling back on the relay; the direct way is taken up later
 POLL_S = 5.0
+# Polls that may be skipped for want of news. More once the stream broke, as everyone's then has
+# and a heartbeat opens another anyway.
+QUIET_POLLS = 2
+BROKEN_POLLS = 5
 # After a stream breaks its replacement may be starting, so look more often for a while.
 ALERT_POLL_S = 1.0
 ALERT_FOR_S = 15.0
@@ -277,11 +282,7 @@ class Link:
         away = swamped = False
         while True:
             await asyncio.sleep(MIN_POLL_S + swamped * random.uniform(0, 4 * self._poll_s))
-            if time.monotonic() < self._alert_until:
-                await pause(self._look_now, min(self._poll_s, ALERT_POLL_S))
-            elif not await pause(self._look_now, self._poll_s) and self._line_broke():
-                # So did everyone's, and nothing here waits for it.
-                await pause(self._look_now, random.uniform(0, 2 * self._poll_s))
+            await self._rest()
             try:
                 await self._look()
             except ReachError as error:
@@ -297,8 +298,20 @@ class Link:
             self.polled.set_result(None)
             self.polled = self.loop.create_future()
 
-    def _line_broke(self) -> bool:
-        return self._line is not None and not (self._line.open or self._line.refused)
+    async def _rest(self) -> None:
+        for skipped in itertools.count():
+            alert = time.monotonic() < self._alert_until
+            await pause(self._look_now, min(self._poll_s, ALERT_POLL_S) if alert else self._poll_s)
+            if alert or (line := self._line) is None or line.has_news or line.refused:
+                return
+            if skipped >= (QUIET_POLLS if line.open else BROKEN_POLLS) or self._must_look():
+                return
+
+    def _must_look(self) -> bool:
+        with suppress(ReachError):
+            if self._target.token() == self._given_token and time.time() < self._renew_at:
+                return time.monotonic() < self._alert_until
+        return True
 
     def _alert(self) -> None:
         self._alert_until = time.monotonic() + ALERT_FOR_S
@@ -330,14 +343,14 @@ async def stop(*tasks: asyncio.Task[Any] | None) -> None:
     await asyncio.gather(*started, return_exceptions=True)
 
 
-async def pause(wake: asyncio.Event, seconds: float) -> bool:
-    """Sleeps until `wake` is set, at the longest for that time. Clears it, and says if it was."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await wake.wait()
-    woken = wake.is_set()
+async def pause(wake: asyncio.Event, seconds: float) -> None:
+    """Sleeps until `wake` is set, at the longest for that time, and clears it."""
+    timer = asyncio.get_running_loop().call_later(seconds, wake.set)
+    try:
+        await wake.wait()
+    finally:
+        timer.cancel()
     wake.clear()
-    return woken
 
 
 def _on_loopback(address: str) -> bool:

@@ -7,6 +7,7 @@ processes of their own.
 import asyncio
 import gc
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -49,10 +50,12 @@ async def main(address: str, tokens: dict[str, str], every_s: float) -> None:
 
     agents = await asyncio.gather(*(arrive(*each) for each in enumerate(tokens)))
     gc.freeze()  # A pass over all of them would make their timers fire together.
+    gc.set_threshold(50_000)
     print(len(agents), flush=True)
     await asyncio.to_thread(sys.stdin.read)
     os._exit(0)  # Thousands of agents would take long to find that their mesh has gone.
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # Each would say that the registry is away.
     uvloop.run(main(sys.argv[1], **json.loads(sys.stdin.readline())))

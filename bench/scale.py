@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from subprocess import PIPE
@@ -19,14 +19,19 @@ from typing import Any
 
 import psutil
 import uvloop
+from aetcd import rpc
 
 from agent_reach_sdk import AsyncAgent, AsyncTask
 from agentreach.v1 import registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import bearer, open_channel
+from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import DEFAULT_HEARTBEAT_MS
+from agentreach.wire.status import reach_errors
 from bench import crowd, history
 from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
+from reach_registry import keys
+from reach_registry.settings import RegistrySettings
 from tools.programs import TOOLS
 from tools.servers import Etcd, Postgres
 
@@ -36,6 +41,9 @@ ARRIVALS_A_SECOND = 70
 HEARTBEAT_S = DEFAULT_HEARTBEAT_MS / 1000
 SETTLE_S = HEARTBEAT_S  # The last to come has then had a heartbeat answered.
 IDLE_S = 60.0  # longer than a lease, and a whole number of every period in the mesh
+DOWN_S = 5.0
+RECOVERY_S = 60.0  # longer than the lease for which an outage excuses silence
+PROMPT_S = 0.5  # a healthy registry answers within this
 SAMPLES = 25
 WATCHED_TASKS = 10_000
 RECORDS = 1_000_000
@@ -121,7 +129,75 @@ async def _routable_ms(mesh: LocalMesh, caller: AsyncAgent, name: str) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-async def agents(count: int = AGENTS, idle_s: float = IDLE_S) -> str:
+async def _renewed_since(etcd: str, moment: float) -> None:
+    """Returns once etcd has renewed, or granted, the lease of every listed agent."""
+    prefix = RegistrySettings.model_fields["etcd_prefix"].default + keys.LAYOUT
+    leases: dict[bytes, int] = {}
+    async with open_channel(etcd, None) as channel:
+        store, timers = rpc.KVStub(channel), rpc.LeaseStub(channel)
+
+        async def under(folder: str) -> dict[bytes, int]:
+            start = (prefix + folder).encode()
+            found = await store.Range(
+                rpc.RangeRequest(key=start, range_end=start + b"\xff", keys_only=True)
+            )
+            return {pair.key.removeprefix(start): pair.lease for pair in found.kvs}
+
+        async def all_fresh() -> bool:
+            for lease in set(leases.values()):
+                timer = await timers.LeaseTimeToLive(rpc.LeaseTimeToLiveRequest(ID=lease))
+                if timer.TTL < 0 or timer.grantedTTL - timer.TTL > time.monotonic() - moment:
+                    return False
+            return True
+
+        listed = await under(keys.AGENTS)
+        while leases.keys() != listed.keys() or not await all_fresh():
+            await asyncio.sleep(1)
+            leases = await under(keys.ALIVE + keys.AGENTS)
+
+
+async def _last_slow_answer(mesh: LocalMesh, until: float) -> float:
+    request, last = registry_pb2.DiscoverRequest(), time.monotonic()
+    async with open_channel(mesh.address, None) as channel:
+        discover = RegistryServiceStub(channel).Discover
+        while time.monotonic() < until:
+            await asyncio.sleep(PROMPT_S / 2)
+            with suppress(ReachError), reach_errors():
+                await discover(request, metadata=bearer(mesh.admin_token), timeout=PROMPT_S)
+                continue
+            last = time.monotonic()
+    return last
+
+
+async def _restart(mesh: LocalMesh, recovery_s: float) -> str:
+    """Healthy: every agent has been renewed, and no later call to the registry is slow."""
+
+    async def all_renewed_at() -> float:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_renewed_since(etcd, began), recovery_s)
+        return time.monotonic()
+
+    listed, registry = await _registrations(mesh), mesh["registry"]
+    etcd = registry.settings["REACH_ETCD"]
+    registry.kill()
+    await asyncio.sleep(DOWN_S)
+    began = time.monotonic()
+    registry.start()
+    moments = await asyncio.gather(all_renewed_at(), _last_slow_answer(mesh, began + recovery_s))
+    renewed_s, slow_s = (moment - began for moment in moments)
+    if (healthy_s := max(renewed_s, slow_s)) > recovery_s - 2 * PROMPT_S:
+        raise RuntimeError(f"the mesh is not healthy {recovery_s:.0f} s after a restart")
+    dropped = listed.items() - (await _registrations(mesh)).items()
+    return (
+        f"after the registry was killed for {DOWN_S:.0f} s: healthy in {healthy_s:.0f} s "
+        f"(last slow answer at {slow_s:.0f} s, all renewed by {renewed_s:.0f} s), "
+        f"{len(dropped)} dropped"
+    )
+
+
+async def agents(
+    count: int = AGENTS, idle_s: float = IDLE_S, recovery_s: float = RECOVERY_S
+) -> str:
     with _mesh() as (mesh, processes), _crowd(mesh, count):
         listed = await _registrations(mesh)
         await asyncio.sleep(SETTLE_S)
@@ -135,11 +211,13 @@ async def agents(count: int = AGENTS, idle_s: float = IDLE_S) -> str:
             await (await caller.invoke_skill(f"agent{number}.skill1")).wait_result()
         routable = [await _routable_ms(mesh, caller, f"late{number}") for number in range(SAMPLES)]
         megabytes = sum(each.memory_info().rss for each in processes.values()) / 2**20
+        restarted = await _restart(mesh, recovery_s)
     shares = ", ".join(f"{name} {used[name] / idle_s:.1%}" for name in processes)
     return (
         f"{count:,} idle agents: {used.total() / idle_s:.1%} of a core ({shares}) "
         f"and {megabytes:,.0f} MiB; from register() to a first result: "
-        f"median {median(routable):.0f} ms, slowest of {SAMPLES} {max(routable):.0f} ms"
+        f"median {median(routable):.0f} ms, slowest of {SAMPLES} {max(routable):.0f} ms; "
+        f"{restarted}"
     )
 
 

@@ -30,13 +30,17 @@ def url(request, tmp_path):
     return request.getfixturevalue("postgres").create_database()
 
 
-@pytest.fixture
-async def database(url):
+async def opened(url):
     database = Database(url, page_bytes=schema.PAGE_BYTES)
     await database.migrate(schema.MIGRATIONS, schema.VERSION_TABLE)
     for owner in "ab":
         await database.write(partial(owners.enlist, owner=owner, address=owner))
-    yield database
+    return database
+
+
+@pytest.fixture
+async def database(url):
+    yield (database := await opened(url))
     database.close()
 
 
@@ -131,13 +135,15 @@ async def test_lists_hold_the_newest_tasks_that_the_viewer_may_see(database, mon
         write = accepted(caller=dice.choice("cde"), skill=skill)
         write.change.task.phase = dice.choice([SUCCEEDED, SUCCEEDED, FAILED, PENDING])
         writes.append(write)
-    await database.write(Commit("a", 1, writes, []).run)
+    await database.write(Commit("a", 1, writes[:40], []).run)
+    for write in writes[40:]:  # A success in a commit of its own is filed later.
+        await database.write(Commit("a", 1, [write], [], advance=False).run)
     stored = sorted((write.change.task for write in writes), key=lambda t: t.id, reverse=True)
     roles = [(), ("auditor",), ("owner:a.*",), ("owner:b.x", "owner:z*")]
 
     def check(connection):
         for held, caller, skill, state, before_id in product(
-            roles, ["", "d"], ["", "a.x"], [0, SUCCEEDED, FAILED], ["", stored[20].id]
+            roles, ["", "d"], ["", "a.x"], [0, SUCCEEDED, FAILED, PENDING], ["", stored[20].id]
         ):
             viewer = Caller("c", roles=held)
             expected = [
@@ -154,6 +160,28 @@ async def test_lists_hold_the_newest_tasks_that_the_viewer_may_see(database, mon
             assert [task.id for task in listed] == expected[:4], (held, filters)
 
     await database.read(check)
+    await database.write(Commit("a", 2, [], []).run)
+    await database.read(check)
+
+
+async def test_a_lone_success_is_not_adopted_and_any_executors_beat_files_it(tmp_path):
+    database = await opened(f"sqlite:///{tmp_path}/tasks.db")
+    write = accepted(session_id="talk")
+    write.change.task.phase = SUCCEEDED
+    await database.write(Commit("a", 0, [write], [], advance=False).run)
+
+    def state(connection):
+        return connection.scalar(sa.select(schema.tasks.c.state))
+
+    assert await database.read(state) == schema.UNFILED_SUCCESS
+    turns, _ = await database.read(partial(queries.conversation, task=write.change.task))
+    assert [turn.task_id for turn in turns] == [write.change.task.id]
+    adoption = owners.Adoption("b", owners.Owner("a", "a", 0))
+    await database.write(adoption.run)
+    assert adoption.task_ids == []
+    await database.write(Commit("b", 1, [], []).run)
+    assert await database.read(state) == SUCCEEDED
+    database.close()
 
 
 async def test_a_failed_write_leaves_nothing_and_the_next_one_works(database):

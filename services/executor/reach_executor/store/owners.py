@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from reach_executor.core.task import SUCCEEDED
+from reach_executor.core.task import PENDING, SUCCEEDED
 from reach_executor.store.schema import NOT_SUCCEEDED, RESIGNED, executors, outbox, tasks
 from reach_executor.store.writer import Fenced
 from reach_server.sql import BulkInsert, lock
 
-_UNFINISHED = (tasks.c.state < SUCCEEDED, NOT_SUCCEEDED)
+_UNFINISHED = (tasks.c.state.between(PENDING, SUCCEEDED - 1), NOT_SUCCEEDED)
 
 
 class Owner(NamedTuple):

@@ -18,7 +18,9 @@ from reach_executor.core.task import (
     WorkerId,
 )
 from reach_executor.store.schema import (
+    FILED,
     NOT_SUCCEEDED,
+    UNFILED_SUCCESS,
     conversation_key,
     decode_events,
     decode_task,
@@ -44,6 +46,8 @@ class Stored(NamedTuple):
 
 
 _WANTED: sa.BindParameter[Any] = sa.bindparam("wanted", expanding=True)
+# The newest first, without tempting the planner to walk all tasks in that order.
+_BY_SORTING = tasks.c.id.concat("").desc()
 _LOG_ROW = sa.select().where(task_log.c.task_id == tasks.c.id).limit(1)
 _FIRST_ROW = _LOG_ROW.order_by(task_log.c.last_sequence)
 _LAST_ROW = _LOG_ROW.order_by(task_log.c.last_sequence.desc())
@@ -117,7 +121,8 @@ def unfinished(connection: sa.Connection, ids: Collection[str]) -> list[Task]:
 def conversation(connection: sa.Connection, task: Task) -> tuple[tuple[Turn, ...], WorkerId | None]:
     """The turns before this one, and who took the last."""
     query = sa.select(tasks.c.snapshot).where(
-        tasks.c.conversation == conversation_key(task), tasks.c.state == SUCCEEDED
+        tasks.c.conversation == conversation_key(task),
+        tasks.c.state.in_([SUCCEEDED, UNFILED_SUCCESS]),
     )
     turns: list[Turn] = []
     size, preferred = 0, None
@@ -165,20 +170,26 @@ def newest(
         filters.append(tasks.c.caller == caller)
     if skill:
         filters.append(tasks.c.skill == skill)
-    if state:
-        filters.append(tasks.c.state == state)
-    if state and state != SUCCEEDED:
-        filters.append(NOT_SUCCEEDED)
     if before_id:
         filters.append(tasks.c.id < before_id)
-    found = sa.select(tasks.c.id).where(*filters).order_by(tasks.c.id.desc()).limit(limit)
-    if viewer.has_role("admin", "auditor") or (skill and viewer.owns(skill)):
-        ids = set(connection.scalars(found))
-    else:
-        ids = set(connection.scalars(found.where(tasks.c.caller == viewer.subject)))
-        if viewer.owned and not skill:
-            indexed = bool(caller) or state not in (0, SUCCEEDED)
-            ids.update(_of_owned(connection, found, viewer, before_id, limit, indexed=indexed))
+    matches = sa.select(tasks.c.id).where(*filters).limit(limit)
+    sees_all = viewer.has_role("admin", "auditor") or bool(skill and viewer.owns(skill))
+    own, ids = tasks.c.caller == viewer.subject, set[str]()
+    # These come first, so that a task that is filed meanwhile is not missed.
+    if state <= SUCCEEDED:
+        wanted = UNFILED_SUCCESS if state == SUCCEEDED else state
+        in_state = tasks.c.state == wanted if state else tasks.c.state < SUCCEEDED
+        visible = sa.true() if sees_all else own | matching(tasks.c.skill, viewer.owned)
+        unfiled = matches.where(in_state, NOT_SUCCEEDED, visible).order_by(_BY_SORTING)
+        ids.update(connection.scalars(unfiled))
+    if not 0 < state < SUCCEEDED:
+        filed = matches.where(FILED).order_by(tasks.c.id.desc())
+        if state:
+            filed = filed.where(tasks.c.state == state, *[NOT_SUCCEEDED] * (state != SUCCEEDED))
+        ids.update(connection.scalars(filed if sees_all else filed.where(own)))
+        if viewer.owned and not (sees_all or skill):
+            indexed = bool(caller) or state > SUCCEEDED
+            ids.update(_of_owned(connection, filed, viewer, before_id, limit, indexed=indexed))
     page = sa.select(tasks.c.snapshot).where(tasks.c.id.in_(sorted(ids)[-limit:]))
     return [decode_task(row) for row in connection.scalars(page.order_by(tasks.c.id.desc()))]
 
@@ -202,7 +213,7 @@ def _of_owned(
     ids = connection.scalars(in_order.where(tasks.c.id > (oldest or ""))).all()
     if len(ids) == limit or oldest is None:
         return ids
-    by_skill = found.order_by(None).order_by(tasks.c.id.concat("").desc())
+    by_skill = found.order_by(None).order_by(_BY_SORTING)
     return connection.scalars(by_skill.where(matching(tasks.c.skill, viewer.owned))).all()
 
 

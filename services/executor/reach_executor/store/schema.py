@@ -12,13 +12,18 @@ from reach_server.sql import Name, Serial
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "executor_schema"
-# Small, because a lone task's two commits touch a dozen pages for a few rows.
-PAGE_BYTES = 1024
+# A lone task's commits are quicker with smaller pages, and batches with larger ones.
+PAGE_BYTES = 2048
+
+# A task is filed in the indexes by caller and skill when it ends. One that succeeds in a commit of
+# its own has this state until the next beat, which spares that commit their two pages.
+UNFILED_SUCCESS = -SUCCEEDED
 
 metadata = sa.MetaData()
 
 # A literal, because a database only uses a partial index for a query that repeats its condition.
 NOT_SUCCEEDED = sa.text(f"state <> {SUCCEEDED}")
+FILED = sa.text(f"state >= {SUCCEEDED}")
 IN_CONVERSATION = sa.text("conversation IS NOT NULL")
 JOINS_TRACE = sa.text("trace_id IS NOT NULL")
 
@@ -49,8 +54,10 @@ tasks = sa.Table(
         "tasks_by_trace", "trace_id", "id", sqlite_where=JOINS_TRACE, postgresql_where=JOINS_TRACE
     ),
     # The columns after the id let a second filter be checked without reading the rows.
-    sa.Index("tasks_by_caller", "caller", "id", "skill"),
-    sa.Index("tasks_by_skill", "skill", "id", "caller"),
+    sa.Index(
+        "tasks_by_caller", "caller", "id", "skill", sqlite_where=FILED, postgresql_where=FILED
+    ),
+    sa.Index("tasks_by_skill", "skill", "id", "caller", sqlite_where=FILED, postgresql_where=FILED),
     sa.Index(
         "tasks_by_state",
         *("state", "id", "caller", "skill"),

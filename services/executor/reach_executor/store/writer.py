@@ -12,9 +12,11 @@ from agentreach.wire.ids import new_id
 from agentreach.wire.limits import MIB
 from reach_executor.core.change import Change
 from reach_executor.core.placement import Slot
-from reach_executor.core.task import AnyEvent, Task
+from reach_executor.core.task import SUCCEEDED, AnyEvent, Task
 from reach_executor.store import queries
 from reach_executor.store.schema import (
+    NOT_SUCCEEDED,
+    UNFILED_SUCCESS,
     conversation_key,
     encode,
     encode_inputs,
@@ -33,6 +35,11 @@ _FENCE = Prepared(
     executors.update()
     .where(executors.c.id == sa.bindparam("owner"), executors.c.beat == sa.bindparam("last"))
     .values(beat=sa.bindparam("next"))
+)
+_FILE_SUCCESSES = Prepared(
+    tasks.update()
+    .where(sa.text(f"state = {UNFILED_SUCCESS}"), NOT_SUCCEEDED)
+    .values(state=sa.text(str(SUCCEEDED)))
 )
 _INSERT_TASKS = BulkInsert(tasks)
 _UPDATE_TASKS = BulkInsert(tasks, update=("state", "ended_at_ms", "snapshot"))
@@ -69,6 +76,7 @@ class Commit:
     ) -> None:
         """Without `advance` the beat is only checked, and an unknown outcome stays unknown."""
         self._last_beat = beat - advance
+        self._success = UNFILED_SUCCESS if len(writes) == 1 and not advance else SUCCEEDED
         self._owner = owner
         self._beat = beat
         self._writes = writes
@@ -89,6 +97,8 @@ class Commit:
         self.duplicates, self.denied, self.outbox_bytes = set(), {}, 0
         if self._writes or self._records:
             self._write(connection)
+        if self._beat != self._last_beat and connection.dialect.name == "sqlite":
+            _FILE_SUCCESSES.run(connection)
         self.reached_commit = True
 
     def _write(self, connection: sa.Connection) -> None:
@@ -139,7 +149,7 @@ class Commit:
             request.trace_id if request.parent_span_id else None,
             conversation_key(task) if request.session_id else None,
             self._owner,
-            task.state,
+            self._success if task.phase == SUCCEEDED else task.state,
             task.ended_at_us // 1000,
             encode_task(task),
         )

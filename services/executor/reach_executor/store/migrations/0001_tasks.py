@@ -25,8 +25,10 @@ def upgrade() -> None:
         sa.Column("snapshot", sa.LargeBinary, nullable=False),
     )
     op.create_index("tasks_by_key", "tasks", ["call_key"], unique=True)
-    op.create_index("tasks_by_caller", "tasks", ["caller", "id", "skill"])
-    op.create_index("tasks_by_skill", "tasks", ["skill", "id", "caller"])
+    where = sa.text("state >= 5")
+    for columns in (["caller", "id", "skill"], ["skill", "id", "caller"]):
+        name = f"tasks_by_{columns[0]}"
+        op.create_index(name, "tasks", columns, sqlite_where=where, postgresql_where=where)
     where = sa.text("conversation IS NOT NULL")
     op.create_index(
         "tasks_by_conversation",

@@ -34,6 +34,15 @@ def test_a_hold_goes_on_only_while_the_loop_is_busy_and_within_its_bounds():
         assert pacing.should_hold_on(queued, busy_s, now + held_s) == goes_on
 
 
+def test_a_batch_that_took_several_steps_to_gather_is_followed_by_another_hold():
+    for steps in (1, 2):
+        pacing, now = holding()
+        for left in reversed(range(steps)):
+            now += STEP_S
+            pacing.should_hold_on(5 if left else ENOUGH_ITEMS, STEP_S, now)
+        assert commit_after(pacing, now, items=ENOUGH_ITEMS)[0] == (steps > 1)
+
+
 def share_of_time_held(gathered):
     pacing, began = holding()
     now, held_s = began, 0

@@ -18,15 +18,18 @@ class Pacing:
     def __init__(self) -> None:
         self._idle_since = 0.0
         self._rest_s = self._rest_until = 0.0
+        self._steps = 0  # of the last hold
 
     def should_hold(self, items: int, open_tasks: int, began: float, ended: float) -> bool:
         """After a commit of so many items."""
         back_to_back = began - self._idle_since < 3 * (ended - began)
+        trickling, self._steps = items < ENOUGH_ITEMS or self._steps > 1, 0
         self._idle_since = ended
-        return open_tasks > 1 and items < ENOUGH_ITEMS and back_to_back and ended > self._rest_until
+        return open_tasks > 1 and trickling and back_to_back and ended > self._rest_until
 
     def should_hold_on(self, queued: int, busy_s: float, now: float) -> bool:
         """After each step of a hold, during which the loop worked for `busy_s`."""
+        self._steps += 1
         in_time = now - self._idle_since < MAX_HOLD_S
         if busy_s > BUSY_SHARE * STEP_S and queued < ENOUGH_ITEMS and in_time:
             return True

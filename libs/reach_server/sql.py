@@ -47,8 +47,8 @@ _SQLITE_SETTINGS = (
     "PRAGMA busy_timeout = 5000",
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
-    # Some builds otherwise write every freed page again, such as those of each delivered record.
-    "PRAGMA secure_delete = FAST",
+    # Otherwise, on some builds, deleted payloads stay in the file's free pages.
+    "PRAGMA secure_delete = ON",
     "PRAGMA cache_size = -16384",
     "PRAGMA journal_size_limit = 67108864",
 )

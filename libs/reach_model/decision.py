@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MEMO_ENTRIES = 16  # askers for a plan, and outcomes for an asker
 MEMO_CONTEXT_CHARS = 512
+MEMO_CONDITIONS = 4  # With more, it is cheaper to evaluate only those that come to decide.
 # For this long after a provider left, waiting for it comes before the refusal of those online.
 RESTART_MS = 60_000
 
@@ -98,19 +99,27 @@ class _Memory(Struct):
 
 
 def decide(plan: Plan, call: Call) -> Decision:
-    decision = _decide(plan, call, None)
-    if decision.refusal and (awaited := _restarting(plan, call, decision.refusal)):
-        return _decide(awaited, call, None)
+    try:
+        payload = _read_payload(plan, call)
+    except ReachError as error:
+        return _refuse(error, "")
+    decision = _decide(plan, call, payload, None)
+    if decision.refusal and (awaited := _restarting(plan, call, payload, decision.refusal)):
+        return _decide(awaited, call, payload, None)
     return decision
 
 
 def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
     """An empty `payload_json` is not validated, and conditions see an empty object."""
     trace = Trace(plan, call.caller.subject)
-    decision = _decide(plan, call, trace)
-    if decision.refusal and (awaited := _restarting(plan, call, decision.refusal, tracing=True)):
-        return explain(awaited, call)
+    try:
+        payload = _read_payload(plan, call)
+    except ReachError as error:
+        return trace.refused(error, "")
+    decision = _decide(plan, call, payload, trace)
     if decision.refusal:
+        if awaited := _restarting(plan, call, payload, decision.refusal, tracing=True):
+            return explain(awaited, call)
         return trace.refused(decision.refusal, decision.rule)
     best = next((grant for grant in decision.grants if grant.providers), decision.grants[0])
     return trace.allowed(
@@ -124,7 +133,7 @@ def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
 
 
 def _restarting(
-    plan: Plan, call: Call, refusal: ReachError, *, tracing: bool = False
+    plan: Plan, call: Call, payload: Any, refusal: ReachError, *, tracing: bool = False
 ) -> Plan | None:
     """The plan of a provider that has left, if that should decide a call that `plan` refuses."""
     if refusal.reason == "INVALID_INPUT":  # The caller may use one that is online.
@@ -132,17 +141,18 @@ def _restarting(
     for left_at_ms, alone in plan.departed:
         if not plan.offers or call.made_at_ms < left_at_ms + RESTART_MS:
             trace = Trace(alone, call.caller.subject) if tracing else None
-            if not _decide(alone, call, trace).refusal:
+            if not _decide(alone, call, payload, trace).refusal:
                 return alone
     # With no other that it can find, the caller is refused as for any skill that is offline.
     return plan.departed[0][1] if plan.departed and not plan.offers else None
 
 
-def _decide(plan: Plan, call: Call, trace: Trace | None) -> Decision:
+def _read_payload(plan: Plan, call: Call) -> Any:
+    return loads_unambiguous(call.payload_json or "{}", "payload") if plan.reads_payload else None
+
+
+def _decide(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> Decision:
     try:
-        payload = None
-        if plan.reads_payload:
-            payload = loads_unambiguous(call.payload_json or "{}", "payload")
         if trace or not plan.offers:
             found = _find(plan, call, _with_input(_facts_about(call), plan, call, payload), trace)
         else:
@@ -174,12 +184,15 @@ def _find_again(plan: Plan, call: Call, payload: Any) -> _Found:
     if memory.last and memory.last_context_json == context_json:
         return memory.last
     facts = _with_input(memory.facts, plan, call, payload)
-    outcomes = tuple([each.outcome(facts | about) for each, about in plan.varying_conditions])
-    alike = memory.by_outcomes.get(outcomes)
-    if alike is None:
-        alike = _remember(memory.by_outcomes, outcomes, _find(plan, call, facts, None))
-        alike.facts = {}  # They hold this call's payload.
-    found = _Found(facts, alike.candidates, alike.refused, alike.split)
+    if len(plan.varying_conditions) > MEMO_CONDITIONS:
+        found = _find(plan, call, facts, None)
+    else:
+        outcomes = tuple([each.outcome(facts | about) for each, about in plan.varying_conditions])
+        alike = memory.by_outcomes.get(outcomes)
+        if alike is None:
+            alike = _remember(memory.by_outcomes, outcomes, _find(plan, call, facts, None))
+            alike.facts = {}  # They hold this call's payload.
+        found = _Found(facts, alike.candidates, alike.refused, alike.split)
     if not plan.routes_read_payload and len(context_json) <= MEMO_CONTEXT_CHARS:
         facts["payload"] = None
         memory.last, memory.last_context_json = found, context_json

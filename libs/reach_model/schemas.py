@@ -40,7 +40,8 @@ class Schema:
         }
         # Such as `"type": "string", "default": null`, which is written to mean "optional".
         errors = self._validator.iter_errors(defaults) if defaults else ()
-        unfit = {error.instance_path[0] for error in errors if error.instance_path}
+        # An error from elsewhere, such as a `then`, depends on what else a call sends.
+        unfit = {e.instance_path[0] for e in errors if e.evaluation_path[:1] == ["properties"]}
         self._defaults = {
             name: (default, jsontext.dumps({name: default})[1:-1])
             for name, default in defaults.items()

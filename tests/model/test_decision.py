@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agentreach.v1.common_pb2 import SCOPE_READ_ONLY, SCOPE_WRITE
+from reach_model.conditions import Condition
 from reach_model.decision import Call, decide, explain
 from reach_model.identity import Caller
 from reach_model.plan import Plan
@@ -138,6 +139,28 @@ def test_a_policy_on_payload_and_context_sees_each_calls_own(world):
         for limit, n in ((9, 5), (1, 5), (1, 0), (9, 5), (9, 10))
     ]
     assert allowed == [True, False, True, True, False]
+
+
+def test_a_default_that_only_some_inputs_rule_out_is_filled_in(world):
+    schema = {
+        "properties": {"mode": {"type": "string"}, "n": {"default": 10}},
+        "if": {"properties": {"mode": {"const": "fast"}}},
+        "then": {"properties": {"n": {"maximum": 5}}},
+    }
+    world.offer("p", input_schema_json=json.dumps(schema))
+    [grant] = world.decide(payload_json='{"mode":"slow"}').grants
+    assert grant.payload_json == '{"mode":"slow","n":10}'
+
+
+def test_conditions_below_the_deciding_route_cost_nothing_for_each_provider(world, monkeypatch):
+    for number in range(50):
+        world.offer(f"p{number}")
+    world.route("top", priority=9)
+    world.route("low", condition="payload.owner == provider.id")
+    plan, evaluated = Plan(world.plan()), []
+    monkeypatch.setattr(Condition, "outcome", lambda self, values: evaluated.append(self.text))
+    assert decide(plan, Call(ANN, ANN)).rule == "top"
+    assert evaluated == []
 
 
 def test_secret_fields_are_found_at_any_depth(world):

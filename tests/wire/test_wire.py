@@ -40,6 +40,14 @@ def test_batches_keep_the_order_and_the_bounds(sizes):
         assert len(batch) == 1 or (len(batch) <= 4 and sum(size for _, size in batch) <= 10)
 
 
+def test_a_batch_is_whole_by_its_items_or_its_bytes():
+    for sizes, whole in (([0, 0], False), ([0, 0, 0], True), ([BATCH_BYTES], True)):
+        batcher = Batcher(max_items=3)
+        for size in sizes:
+            batcher.put(None, size)
+        assert batcher.has_whole_batch == whole
+
+
 async def test_a_producer_waits_for_room():
     batcher = Batcher(max_items=1)
     for item in range(5):

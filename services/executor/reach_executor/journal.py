@@ -94,7 +94,8 @@ class Journal:
         await self._queue.run(commit_batch)
 
     async def _hold(self, pacing: Pacing) -> None:
-        while True:
+        await asyncio.sleep(0)
+        while not self._queue.has_whole_batch:
             before_s = time.thread_time()
             await asyncio.sleep(STEP_S)
             busy_s = time.thread_time() - before_s

@@ -32,6 +32,11 @@ class Batcher(Generic[T]):
     def __len__(self) -> int:
         return len(self._items)
 
+    @property
+    def has_whole_batch(self) -> bool:
+        """Whether waiting would make the next batch no larger."""
+        return self._queued_bytes >= BATCH_BYTES or len(self._items) >= self._max_items
+
     def put(self, item: T, size: int = 0) -> None:
         """Queues an item. Only its large parts need to be counted in `size`."""
         self._items.append(item)

@@ -1,7 +1,6 @@
 """Keeps a worker attached to every executor."""
 
 import asyncio
-import random
 import time
 from functools import partial
 from typing import NoReturn
@@ -14,7 +13,7 @@ from agentreach.v1.agent_pb2 import Report
 from agentreach.v1.executor_pb2 import AttachRequest
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.errors import ReachError
-from agentreach.wire.retry import keep_running
+from agentreach.wire.retry import DICE, keep_running
 
 # In heartbeats, how often a stream gets an empty message. Whatever the pings, a load balancer, as
 # may stand before the relay, commonly closes a silent one after a minute, and a sidecar after five.
@@ -87,7 +86,7 @@ class Attachments:
                 keeper.cancel()
 
     async def _beat(self, interval_s: float) -> NoReturn:
-        turn = random.randrange(DIRECT_EVERY)
+        turn = DICE.randrange(DIRECT_EVERY)
         while True:
             # At a round time, so that an executor wakes once for many agents.
             await asyncio.sleep(interval_s - time.time() % (interval_s / DIRECT_EVERY))
@@ -97,7 +96,7 @@ class Attachments:
                 if turn % (DIRECT_EVERY if stream.way.direct else RELAYED_EVERY) == 0:
                     stream.outgoing.put(AttachRequest())
             if streams and (orphans := self._worker.orphans()):
-                random.choice(streams).outgoing.put(AttachRequest(orphans=orphans))
+                DICE.choice(streams).outgoing.put(AttachRequest(orphans=orphans))
 
 
 def _pack(items: list[Report | AttachRequest]) -> AttachRequest:

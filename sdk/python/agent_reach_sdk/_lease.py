@@ -1,7 +1,6 @@
 """Keeps one registration alive."""
 
 import asyncio
-import random
 from contextlib import suppress
 from typing import NoReturn
 
@@ -10,7 +9,7 @@ from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import HEARTBEATS_PER_LEASE
-from agentreach.wire.retry import is_outage, keep_running, through_outages
+from agentreach.wire.retry import DICE, is_outage, keep_running, through_outages
 
 FAREWELL_S = 1.0  # how long a shutdown waits for a registry that may be gone
 MAX_SPREAD_S = 14.0  # with the back-off of up to 1 s, one default interval
@@ -137,7 +136,7 @@ class Lease:
     def _spread_s(self) -> float:
         """Thousands of agents that all tried again at once would keep a registry from answering."""
         longest_s = min(max(self._interval_s - 1, 0), MAX_SPREAD_S)
-        wait_s = random.uniform(longest_s / 3, longest_s)
+        wait_s = DICE.uniform(longest_s / 3, longest_s)
         last_try_in_s = self._ends_at - LAST_TRY * self._interval_s - self._link.loop.time()
         return min(wait_s, last_try_in_s) if last_try_in_s > 0 else wait_s
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import math
-import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -19,7 +18,7 @@ from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import REPLICA_HEADER, Metadata, bearer, open_channel
 from agentreach.wire.credentials import Target, is_loopback
 from agentreach.wire.errors import ReachError
-from agentreach.wire.retry import is_outage, through_outages
+from agentreach.wire.retry import DICE, is_outage, through_outages
 from agentreach.wire.status import reach_errors
 from agentreach.wire.transfers import Transfers
 
@@ -179,7 +178,7 @@ class Link:
         sound = [key for key in self.executors if self._failed_at.get(key, recently) <= recently]
         if not sound:
             return min(self.executors, key=self._failed_at.__getitem__)
-        return preferred if preferred in sound else random.choice(sound)
+        return preferred if preferred in sound else DICE.choice(sound)
 
     async def way(self, executor: str) -> Way:
         """Straight to the executor if it can be reached, else through the registry's relay."""
@@ -281,7 +280,7 @@ class Link:
     async def _poll(self) -> NoReturn:
         away = swamped = False
         while True:
-            await asyncio.sleep(MIN_POLL_S + swamped * random.uniform(0, 4 * self._poll_s))
+            await asyncio.sleep(MIN_POLL_S + swamped * DICE.uniform(0, 4 * self._poll_s))
             await self._rest()
             try:
                 await self._look()

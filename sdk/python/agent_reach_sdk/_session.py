@@ -1,7 +1,6 @@
 """Carries commands to an executor and replies back, through reconnects."""
 
 import asyncio
-import random
 import time
 from typing import Protocol
 
@@ -16,7 +15,7 @@ from agentreach.v1.executor_pb2 import (
 )
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.errors import ReachError
-from agentreach.wire.retry import is_outage, keep_running
+from agentreach.wire.retry import DICE, is_outage, keep_running
 
 RESEND_AFTER_S = 0.25  # when the executor itself answers that the mesh is away
 STEADY_AFTER_S = 5.0  # a stream that lasted this long ends an outage
@@ -92,8 +91,8 @@ class Session:
         listed = self._link.executors
         new, self._known = list(listed.keys() - self._known), set(listed)
         # Each client moves with the chance that gives new executors their fair share.
-        if new and not self._pinned and random.random() < len(new) / len(listed):
-            self._preferred = random.choice(new)
+        if new and not self._pinned and DICE.random() < len(new) / len(listed):
+            self._preferred = DICE.choice(new)
             return True
         return way.executor not in listed
 

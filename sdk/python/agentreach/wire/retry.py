@@ -1,17 +1,31 @@
 """The back-off of every reconnect loop."""
 
+import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_random_exponential
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception,
+    stop_after_delay,
+    wait_exponential,
+)
 
 from agentreach.wire.errors import ReachError
 from agentreach.wire.status import reach_errors
 
+# Not the module's own, which a program may have seeded: its replicas would all act at once.
+DICE = random.SystemRandom()
+
 # Capped well below the shortest lease, so that a client is back before it expires.
-_BACKOFF = wait_random_exponential(multiplier=0.05, max=1.0)
+_LONGEST_WAIT = wait_exponential(multiplier=0.05, max=1.0)
 _HEALTHY_AFTER_S = 2.0
+
+
+def _backoff(state: RetryCallState) -> float:
+    return DICE.uniform(0, _LONGEST_WAIT(state))
 
 
 def is_outage(error: BaseException) -> bool:
@@ -22,7 +36,7 @@ def through_outages(for_s: float) -> AsyncRetrying:
     """`await through_outages(10)(call, request)` retries while the mesh cannot be reached."""
     return AsyncRetrying(
         retry=retry_if_exception(is_outage),
-        wait=_BACKOFF,
+        wait=_backoff,
         stop=stop_after_delay(for_s),
         reraise=True,
     )
@@ -34,7 +48,7 @@ async def keep_running(
     """Runs `connection` again whenever it ends or fails with a gRPC error or a ReachError."""
     while True:
         async for attempt in AsyncRetrying(
-            retry=retry_if_exception(lambda error: isinstance(error, ReachError)), wait=_BACKOFF
+            retry=retry_if_exception(lambda error: isinstance(error, ReachError)), wait=_backoff
         ):
             with attempt:
                 started = time.monotonic()

@@ -30,7 +30,6 @@ from reach_executor.core.task import (
     Task,
 )
 from reach_executor.store import owners
-from reach_executor.store.schema import PAGE_BYTES
 from reach_executor.store.writer import Commit, Write
 from reach_model.identity import Caller
 from reach_server.sql import Database
@@ -87,7 +86,7 @@ async def fill(mesh: LocalMesh, count: int) -> list[Task]:
     """Writes as an executor does, while the real one is stopped. Returns a task of each commit."""
     executor, owner, samples = mesh["executor"], new_id(), []
     executor.kill()
-    database = Database(executor.settings["REACH_DATABASE"], page_bytes=PAGE_BYTES)
+    database = Database(executor.settings["REACH_DATABASE"])
     await database.write(partial(owners.enlist, owner=owner, address=""))
     service = bearer(mesh.token("filler", roles=["service"]))
     finished = _finished(count)

@@ -29,7 +29,6 @@ Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 READ_THREADS = 4
-CHECKPOINT_BYTES = 4_096_000
 _POSTGRES_OPTIONS = {
     "connect_timeout": 5,
     "tcp_user_timeout": 10_000,
@@ -43,7 +42,7 @@ _POSTGRES_SETTINGS = (
     "SELECT set_config('synchronous_commit', 'on', false)"
     " WHERE current_setting('synchronous_commit') = 'off'",
 )
-_SQLITE_SETTINGS = (
+_SQLITE_SETTINGS: tuple[str, ...] = (
     "PRAGMA busy_timeout = 5000",
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
@@ -57,13 +56,10 @@ sqlite3.register_adapter(bytes, bytearray)
 
 
 class Database:
-    """`url` is sqlite:///PATH or postgresql://…. Every failure is STORE_UNAVAILABLE.
+    """`url` is sqlite:///PATH or postgresql://…. Every failure is STORE_UNAVAILABLE."""
 
-    `page_bytes` is for a new SQLite file. A commit writes every page that it touches in full.
-    """
-
-    def __init__(self, url: str, *, page_bytes: int = 4096) -> None:
-        self._engine = _create_engine(url, page_bytes)
+    def __init__(self, url: str) -> None:
+        self._engine = _create_engine(url)
         self.is_sqlite = self._engine.dialect.name == "sqlite"
         self._failures = (sa.exc.SQLAlchemyError, self._engine.dialect.loaded_dbapi.Error)
         self._readers = ThreadPoolExecutor(READ_THREADS, "sql-read")
@@ -153,16 +149,10 @@ def _unavailable(error: Exception) -> ReachError:
     return ReachError("STORE_UNAVAILABLE", f"the database cannot be used: {cause}", retryable=True)
 
 
-def _create_engine(url: str, page_bytes: int) -> sa.Engine:
+def _create_engine(url: str) -> sa.Engine:
     scheme, _, rest = url.partition("://")
     if scheme == "sqlite" and rest.lstrip("/"):
-        engine = sa.create_engine(url)
-        checkpoint = f"PRAGMA wal_autocheckpoint = {CHECKPOINT_BYTES // page_bytes}"
-        settings: tuple[str, ...] = (
-            f"PRAGMA page_size = {page_bytes}",
-            *_SQLITE_SETTINGS,
-            checkpoint,
-        )
+        engine, settings = sa.create_engine(url), _SQLITE_SETTINGS
     elif scheme in ("postgres", "postgresql", "postgresql+psycopg"):
         try:
             engine = sa.create_engine(

@@ -31,7 +31,7 @@ def url(request, tmp_path):
 
 
 async def opened(url):
-    database = Database(url, page_bytes=schema.PAGE_BYTES)
+    database = Database(url)
     await database.migrate(schema.MIGRATIONS, schema.VERSION_TABLE)
     for owner in "ab":
         await database.write(partial(owners.enlist, owner=owner, address=owner))

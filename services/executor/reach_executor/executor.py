@@ -57,9 +57,7 @@ DAY_MS = 24 * 3600 * 1000
 class Executor:
     def __init__(self, settings: ExecutorSettings) -> None:
         self._settings = settings
-        self._database = database = Database(
-            settings.database.get_secret_value(), page_bytes=schema.PAGE_BYTES
-        )
+        self._database = database = Database(settings.database.get_secret_value())
         self._view = view = RegistryView(settings, [registry_pb2.TOPIC_PRESENCE])
         self._server = Server("executor", settings, view.authenticator, self._problem)
         replica = self._server.replica

@@ -12,8 +12,6 @@ from reach_server.sql import Name, Serial
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "executor_schema"
-# A lone task's commits are quicker with smaller pages, and batches with larger ones.
-PAGE_BYTES = 2048
 
 # A task is filed in the indexes by caller and skill when it ends. One that succeeds in a commit of
 # its own has this state until the next beat, which spares that commit their two pages.

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import platform
+import random
 import signal
 import subprocess
 import sys
@@ -77,7 +78,9 @@ def main() -> None:
     settings = {"in_flight": given.in_flight, "seconds": given.seconds, "warm_up": given.warm_up}
     results: defaultdict[tuple[str, int], list[Sample]] = defaultdict(list)
     for number in range(1, given.rounds + 1):
-        for name in given.rows:
+        # A row leaves work for the disk and the kernel, which must not always fall on the same one.
+        for name in random.Random(number).sample(given.rows, len(given.rows)):
+            os.sync()
             samples = run_row(ROWS[name], settings, given.dir.resolve())
             for sample in samples:
                 results[name, sample.in_flight].append(sample)

@@ -27,9 +27,16 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC reports a reply to a client that has gone away as an error, with a traceback."""
+    error = record.exc_info[0] if record.exc_info else None
+    return not (record.name.startswith("grpc") and error and error.__name__ == "ExecuteBatchError")
+
+
 def configure(service: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(service))
+    handler.addFilter(_is_news)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     _logger.setLevel(level.upper())
 

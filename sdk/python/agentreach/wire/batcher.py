@@ -20,14 +20,13 @@ class Batcher(Generic[T]):
     """
 
     def __init__(self, *, max_items: int = BATCH_ITEMS) -> None:
-        self.full = False
         self._max_items = max_items
         self._items: deque[T] = deque()
         self._sizes: deque[int] = deque()
         self._queued_bytes = 0
         # Not an Event, whose calls would show in the latency of a lone item.
         self._wake: asyncio.Future[None] | None = None
-        self._has_room = asyncio.Event()
+        self._taken = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -42,18 +41,20 @@ class Batcher(Generic[T]):
         self._items.append(item)
         self._sizes.append(size)
         self._queued_bytes += size
-        if self._queued_bytes > FULL_BYTES or len(self._items) > FULL_BATCHES * self._max_items:
-            self.full = True
         if (wake := self._wake) is not None:
             self._wake = None
             if not wake.cancelled():
                 wake.set_result(None)
 
+    @property
+    def full(self) -> bool:
+        return len(self._items) > FULL_BATCHES * self._max_items or self._queued_bytes > FULL_BYTES
+
     async def room(self) -> None:
         """Waits while the queue is full. A producer awaits this to bound memory."""
         while self.full:
-            self._has_room.clear()
-            await self._has_room.wait()
+            self._taken.clear()
+            await self._taken.wait()
 
     async def run(self, send: Callable[[list[T]], Awaitable[object]]) -> NoReturn:
         """Sends until cancelled or until `send` raises; the failed batch is not kept."""
@@ -77,9 +78,5 @@ class Batcher(Generic[T]):
                 batch.append(items.popleft())
                 taken += sizes.popleft()
             self._queued_bytes -= taken
-        if self.full:
-            self.full = (
-                self._queued_bytes > FULL_BYTES or len(items) > FULL_BATCHES * self._max_items
-            )
-            self._has_room.set()
+        self._taken.set()
         return batch

@@ -114,14 +114,17 @@ class Database:
             self._write_connection.close()
         self._engine.dispose()
 
-    def _transact(self, change: Callable[[sa.Connection], T]) -> T:
-        """Begins and commits through the driver: SQLAlchemy's own take a sixth of a commit."""
+    def _transact(self, change: Callable[[sa.Connection], T], *, begin: bool = True) -> T:
+        """Begins and commits through the driver: SQLAlchemy's own take a sixth of a commit.
+
+        Without `begin`, SQLite commits each statement by itself.
+        """
         connection = self._write_connection
         try:
             connection = self._write_connection = connection or self._engine.connect()
             driver = _driver(connection)
             try:
-                if self.is_sqlite:
+                if begin and self.is_sqlite:
                     driver.execute("BEGIN IMMEDIATE")
                 result = change(connection)
                 driver.commit()
@@ -204,7 +207,7 @@ class Prepared:
     On a task's path, SQLAlchemy's work for each statement and row costs more than the database's.
     """
 
-    def __init__(self, statement: sa.Update | sa.Delete) -> None:
+    def __init__(self, statement: sa.Insert | sa.Update | sa.Delete) -> None:
         self._compile = cache(lambda dialect: statement.compile(dialect=dialect))
 
     def run(self, connection: sa.Connection, **values: object) -> int:

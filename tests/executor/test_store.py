@@ -11,16 +11,16 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from agentreach.v1 import executor_pb2
 from agentreach.wire.errors import ReachError
-from agentreach.wire.ids import new_id, now_ms
-from reach_executor.core import admission, inputs
+from agentreach.wire.ids import now_ms
+from reach_executor.core import inputs
 from reach_executor.core.task import FAILED, PENDING, SUCCEEDED, Origin
 from reach_executor.core.transitions import step
 from reach_executor.store import owners, queries, schema, upkeep
 from reach_executor.store.writer import Commit, Fenced, Write
 from reach_model.identity import Caller
 from reach_server.sql import Database
+from tests.support.writes import accepted
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -42,13 +42,6 @@ async def opened(url):
 async def database(url):
     yield (database := await opened(url))
     database.close()
-
-
-def accepted(happening=None, origin=None, caller="c", skill="s", **fields):
-    request = executor_pb2.SubmitRequest(skill=skill, **fields)
-    task = admission.new_task(request, Caller(caller), None, new_id(), now_ms() * 1000)
-    task.request = task.request.__replace__(origin=origin)
-    return Write(step(task, happening or inputs.Queued(), now_ms() * 1000), True)
 
 
 async def count(database, table):
@@ -135,9 +128,7 @@ async def test_lists_hold_the_newest_tasks_that_the_viewer_may_see(database, mon
         write = accepted(caller=dice.choice("cde"), skill=skill)
         write.change.task.phase = dice.choice([SUCCEEDED, SUCCEEDED, FAILED, PENDING])
         writes.append(write)
-    await database.write(Commit("a", 1, writes[:40], []).run)
-    for write in writes[40:]:  # A success in a commit of its own is filed later.
-        await database.write(Commit("a", 1, [write], [], advance=False).run)
+    await database.write(Commit("a", 1, writes, []).run)
     stored = sorted((write.change.task for write in writes), key=lambda t: t.id, reverse=True)
     roles = [(), ("auditor",), ("owner:a.*",), ("owner:b.x", "owner:z*")]
 
@@ -160,28 +151,6 @@ async def test_lists_hold_the_newest_tasks_that_the_viewer_may_see(database, mon
             assert [task.id for task in listed] == expected[:4], (held, filters)
 
     await database.read(check)
-    await database.write(Commit("a", 2, [], []).run)
-    await database.read(check)
-
-
-async def test_a_lone_success_is_not_adopted_and_any_executors_beat_files_it(tmp_path):
-    database = await opened(f"sqlite:///{tmp_path}/tasks.db")
-    write = accepted(session_id="talk")
-    write.change.task.phase = SUCCEEDED
-    await database.write(Commit("a", 0, [write], [], advance=False).run)
-
-    def state(connection):
-        return connection.scalar(sa.select(schema.tasks.c.state))
-
-    assert await database.read(state) == schema.UNFILED_SUCCESS
-    turns, _ = await database.read(partial(queries.conversation, task=write.change.task))
-    assert [turn.task_id for turn in turns] == [write.change.task.id]
-    adoption = owners.Adoption("b", owners.Owner("a", "a", 0))
-    await database.write(adoption.run)
-    assert adoption.task_ids == []
-    await database.write(Commit("b", 1, [], []).run)
-    assert await database.read(state) == SUCCEEDED
-    database.close()
 
 
 async def test_a_failed_write_leaves_nothing_and_the_next_one_works(database):

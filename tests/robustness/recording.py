@@ -3,6 +3,7 @@
 It writes golden/VERSION, which must never change once that version has been released.
 """
 
+import asyncio
 import base64
 import json
 import sqlite3
@@ -20,10 +21,15 @@ from google.protobuf.json_format import MessageToDict
 
 from agentreach.wire.channels import CLIENT_OPTIONS
 from reach_cli.local.mesh import LocalMesh
+from reach_executor.core import inputs
+from reach_executor.store import owners
+from reach_executor.store.database import TaskDatabase
+from reach_executor.store.writer import Commit
 from reach_model.audit_chain import export_header, export_line
 from reach_registry import keys
 from reach_server.tokens import SigningKey
 from tests.support.stage import WRITE, Stage
+from tests.support.writes import accepted
 from tools.servers import Etcd
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -81,6 +87,15 @@ def _make_history(stage):
     return [task.task_id for task in tasks], link
 
 
+async def _leave_in_inbox(path):
+    """As an executor does that is killed right after a small commit. Returns the task's id."""
+    write = accepted(inputs.Cancel("not filed"), payload_json='"华南"')
+    with closing(TaskDatabase(f"sqlite:///{path}")) as database:
+        [owner] = await database.read(owners.everyone)
+        await database.commit(Commit(owner.id, owner.beat, [write], [], advance=False))
+    return write.change.task.id
+
+
 def record(directory, target):
     with Etcd(directory) as etcd:
         (directory / "audit.key").write_bytes(AUDIT_KEY.to_pem())
@@ -93,6 +108,7 @@ def record(directory, target):
             expected["running"] = stage.submit(timeout_ms=UNFINISHED_TIMEOUT_MS).task_id
             link.report(link.next(), checkpoint_json="7")
             mesh["executor"].stop()
+        expected["in_inbox"] = asyncio.run(_leave_in_inbox(directory / "executor.db"))
         with grpc.insecure_channel(etcd.address, CLIENT_OPTIONS) as channel:
             everything = rpc.RangeRequest(key=PREFIX.encode(), range_end=b"\0")
             pairs = rpc.KVStub(channel).Range(everything).kvs

@@ -1,8 +1,6 @@
 """No disk, no database, no audit service, and a watcher that does not read."""
 
-import resource
 import threading
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -15,6 +13,7 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB, MIB
 from chaos.proxy import Proxy
 from tests.support.client import refused
+from tests.support.disks import full_disk
 from tests.support.stage import WRITE, Stage, state
 from tests.support.waiting import until
 
@@ -37,7 +36,7 @@ def accepted(stage, **fields):
         return None
 
 
-def refuses_new_work_and_recovers(mesh, shortage, cause):
+def refuses_new_work_and_recovers(mesh, shortage, cause, still_lists=False):
     with Stage(mesh) as stage:
         stage.allow()
         link = stage.attach(scope=WRITE)
@@ -50,6 +49,9 @@ def refuses_new_work_and_recovers(mesh, shortage, cause):
             assert caught.value.retryable
             assert link.idle("acks")
             assert state(stage.now(earlier)) == "running"
+            if still_lists:
+                [listed] = stage.admin.ListTasks(skill=stage.skill).tasks
+                assert (listed.task_id, state(listed)) == (earlier.task_id, "running")
         later = until(lambda: accepted(stage, payload="later"))
         assert stage.ended(earlier).output_json == '"kept"'
         assert link.next().task_id == later.task_id
@@ -58,19 +60,8 @@ def refuses_new_work_and_recovers(mesh, shortage, cause):
         assert (mesh["executor"].alive, mesh["executor"].pid) == (True, pid)
 
 
-@contextmanager
-def full_disk(process):
-    """Its log cannot grow either."""
-    before = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
-    try:
-        yield
-    finally:
-        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, before)
-
-
 def test_a_full_disk_refuses_new_work_loses_no_result_and_heals(mesh):
-    refuses_new_work_and_recovers(mesh, full_disk(mesh["executor"]), "disk")
+    refuses_new_work_and_recovers(mesh, full_disk(mesh["executor"].pid), "disk", still_lists=True)
 
 
 def test_an_absent_database_refuses_new_work_loses_no_result_and_heals(new_mesh, postgres):

@@ -53,6 +53,9 @@ def test_a_mesh_carries_on_from_the_stores_of_a_release(release, new_mesh, etcd)
         unfinished = stage.admin.GetTask(task_id=expected["running"], wait_ms=50_000).task
         assert (unfinished.error.reason, unfinished.outcome_unknown) == ("TIMEOUT", True)
         stage.audited(task_id=unfinished.task_id)
+        assert "not filed" in stage.admin.GetTask(task_id=expected["in_inbox"]).task.error.message
+        [record] = stage.audited(task_id=expected["in_inbox"])
+        assert json.loads(record.input_json) == "华南"
         verdict = stage.admin.Verify()
         assert verdict.intact, verdict.problem
 

@@ -35,6 +35,7 @@ from reach_executor.presence import Presence
 from reach_executor.scheduler import Scheduler
 from reach_executor.settings import ExecutorSettings
 from reach_executor.store import owners, schema, upkeep
+from reach_executor.store.database import TaskDatabase
 from reach_executor.telemetry import Telemetry
 from reach_executor.transports.addresses import Addresses
 from reach_executor.transports.attached import Attached
@@ -42,7 +43,6 @@ from reach_executor.transports.endpoints import Endpoints
 from reach_model.endpoints import AllowList
 from reach_server import health
 from reach_server.server import Server
-from reach_server.sql import Database
 from reach_server.view import RegistryView
 
 # Together these stay below the time after which the process is ended regardless.
@@ -57,7 +57,7 @@ DAY_MS = 24 * 3600 * 1000
 class Executor:
     def __init__(self, settings: ExecutorSettings) -> None:
         self._settings = settings
-        self._database = database = Database(settings.database.get_secret_value())
+        self._database = database = TaskDatabase(settings.database.get_secret_value())
         self._view = view = RegistryView(settings, [registry_pb2.TOPIC_PRESENCE])
         self._server = Server("executor", settings, view.authenticator, self._problem)
         replica = self._server.replica

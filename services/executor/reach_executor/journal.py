@@ -9,9 +9,9 @@ from agentreach.v1 import audit_pb2
 from agentreach.wire.batcher import Batcher
 from agentreach.wire.errors import ReachError
 from reach_executor.pacing import STEP_S, Pacing
+from reach_executor.store.database import TaskDatabase
 from reach_executor.store.writer import Commit, Fenced, Write
 from reach_server import logs
-from reach_server.sql import Database
 
 RETRY_S = 0.2
 STUCK_AFTER_S = 5.0
@@ -30,7 +30,7 @@ class Owner(Protocol):
 
 
 class Journal:
-    def __init__(self, database: Database, owner_id: str) -> None:
+    def __init__(self, database: TaskDatabase, owner_id: str) -> None:
         self._database = database
         self._owner_id = owner_id
         self._queue: Batcher[_Item] = Batcher(max_items=MAX_COMMIT_ITEMS)
@@ -116,7 +116,7 @@ class Journal:
                 writes = owner.still_wanted(writes)
                 commit = Commit(self._owner_id, self._beat, writes, records, advance=advance)
             try:
-                await self._database.write(commit.run)
+                await self._database.commit(commit)
                 break
             except Fenced:
                 raise

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from reach_executor.core.task import PENDING, SUCCEEDED
+from reach_executor.store import inbox
 from reach_executor.store.schema import NOT_SUCCEEDED, RESIGNED, executors, outbox, tasks
 from reach_executor.store.writer import Fenced
 from reach_server.sql import BulkInsert, lock
@@ -19,6 +20,8 @@ class Owner(NamedTuple):
 
 
 def enlist(connection: sa.Connection, owner: str, address: str) -> None:
+    """From now on peers leave nothing in the inbox, where this executor would not see it."""
+    inbox.file(connection)
     BulkInsert(executors).run(connection, [(owner, address, 0)])
 
 

@@ -18,9 +18,8 @@ from reach_executor.core.task import (
     WorkerId,
 )
 from reach_executor.store.schema import (
-    FILED,
+    ENDED,
     NOT_SUCCEEDED,
-    UNFILED_SUCCESS,
     conversation_key,
     decode_events,
     decode_task,
@@ -122,7 +121,7 @@ def conversation(connection: sa.Connection, task: Task) -> tuple[tuple[Turn, ...
     """The turns before this one, and who took the last."""
     query = sa.select(tasks.c.snapshot).where(
         tasks.c.conversation == conversation_key(task),
-        tasks.c.state.in_([SUCCEEDED, UNFILED_SUCCESS]),
+        tasks.c.state == SUCCEEDED,
     )
     turns: list[Turn] = []
     size, preferred = 0, None
@@ -175,21 +174,20 @@ def newest(
     matches = sa.select(tasks.c.id).where(*filters).limit(limit)
     sees_all = viewer.has_role("admin", "auditor") or bool(skill and viewer.owns(skill))
     own, ids = tasks.c.caller == viewer.subject, set[str]()
-    # These come first, so that a task that is filed meanwhile is not missed.
-    if state <= SUCCEEDED:
-        wanted = UNFILED_SUCCESS if state == SUCCEEDED else state
-        in_state = tasks.c.state == wanted if state else tasks.c.state < SUCCEEDED
+    # These come first, so that a task that ends meanwhile is not missed.
+    if state < SUCCEEDED:
+        in_state = tasks.c.state == state if state else tasks.c.state < SUCCEEDED
         visible = sa.true() if sees_all else own | matching(tasks.c.skill, viewer.owned)
-        unfiled = matches.where(in_state, NOT_SUCCEEDED, visible).order_by(_BY_SORTING)
-        ids.update(connection.scalars(unfiled))
+        still_open = matches.where(in_state, NOT_SUCCEEDED, visible).order_by(_BY_SORTING)
+        ids.update(connection.scalars(still_open))
     if not 0 < state < SUCCEEDED:
-        filed = matches.where(FILED).order_by(tasks.c.id.desc())
+        ended = matches.where(ENDED).order_by(tasks.c.id.desc())
         if state:
-            filed = filed.where(tasks.c.state == state, *[NOT_SUCCEEDED] * (state != SUCCEEDED))
-        ids.update(connection.scalars(filed if sees_all else filed.where(own)))
+            ended = ended.where(tasks.c.state == state, *[NOT_SUCCEEDED] * (state != SUCCEEDED))
+        ids.update(connection.scalars(ended if sees_all else ended.where(own)))
         if viewer.owned and not (sees_all or skill):
             indexed = bool(caller) or state > SUCCEEDED
-            ids.update(_of_owned(connection, filed, viewer, before_id, limit, indexed=indexed))
+            ids.update(_of_owned(connection, ended, viewer, before_id, limit, indexed=indexed))
     page = sa.select(tasks.c.snapshot).where(tasks.c.id.in_(sorted(ids)[-limit:]))
     return [decode_task(row) for row in connection.scalars(page.order_by(tasks.c.id.desc()))]
 

@@ -13,15 +13,11 @@ from reach_server.sql import Name, Serial
 MIGRATIONS = Path(__file__).parent / "migrations"
 VERSION_TABLE = "executor_schema"
 
-# A task is filed in the indexes by caller and skill when it ends. One that succeeds in a commit of
-# its own has this state until the next beat, which spares that commit their two pages.
-UNFILED_SUCCESS = -SUCCEEDED
-
 metadata = sa.MetaData()
 
 # A literal, because a database only uses a partial index for a query that repeats its condition.
 NOT_SUCCEEDED = sa.text(f"state <> {SUCCEEDED}")
-FILED = sa.text(f"state >= {SUCCEEDED}")
+ENDED = sa.text(f"state >= {SUCCEEDED}")
 IN_CONVERSATION = sa.text("conversation IS NOT NULL")
 JOINS_TRACE = sa.text("trace_id IS NOT NULL")
 
@@ -53,9 +49,9 @@ tasks = sa.Table(
     ),
     # The columns after the id let a second filter be checked without reading the rows.
     sa.Index(
-        "tasks_by_caller", "caller", "id", "skill", sqlite_where=FILED, postgresql_where=FILED
+        "tasks_by_caller", "caller", "id", "skill", sqlite_where=ENDED, postgresql_where=ENDED
     ),
-    sa.Index("tasks_by_skill", "skill", "id", "caller", sqlite_where=FILED, postgresql_where=FILED),
+    sa.Index("tasks_by_skill", "skill", "id", "caller", sqlite_where=ENDED, postgresql_where=ENDED),
     sa.Index(
         "tasks_by_state",
         *("state", "id", "caller", "skill"),
@@ -107,6 +103,15 @@ outbox = sa.Table(
     sa.Column("id", Serial, sa.Identity(), primary_key=True),
     sa.Column("owner", Name, nullable=False),
     sa.Column("batch", sa.LargeBinary, nullable=False),
+)
+
+# Small SQLite commits that are durable, but not yet filed in the tables above.
+inbox = sa.Table(
+    "inbox",
+    metadata,
+    sa.Column("id", Serial, sa.Identity(), primary_key=True),
+    sa.Column("owner", Name, nullable=False),
+    sa.Column("entry", sa.LargeBinary, nullable=False),
 )
 
 files = sa.Table(

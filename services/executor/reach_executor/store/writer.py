@@ -12,11 +12,9 @@ from agentreach.wire.ids import new_id
 from agentreach.wire.limits import MIB
 from reach_executor.core.change import Change
 from reach_executor.core.placement import Slot
-from reach_executor.core.task import SUCCEEDED, AnyEvent, Task
+from reach_executor.core.task import AnyEvent, Task
 from reach_executor.store import queries
 from reach_executor.store.schema import (
-    NOT_SUCCEEDED,
-    UNFILED_SUCCESS,
     conversation_key,
     encode,
     encode_inputs,
@@ -35,11 +33,6 @@ _FENCE = Prepared(
     executors.update()
     .where(executors.c.id == sa.bindparam("owner"), executors.c.beat == sa.bindparam("last"))
     .values(beat=sa.bindparam("next"))
-)
-_FILE_SUCCESSES = Prepared(
-    tasks.update()
-    .where(sa.text(f"state = {UNFILED_SUCCESS}"), NOT_SUCCEEDED)
-    .values(state=sa.text(str(SUCCEEDED)))
 )
 _INSERT_TASKS = BulkInsert(tasks)
 _UPDATE_TASKS = BulkInsert(tasks, update=("state", "ended_at_ms", "snapshot"))
@@ -76,11 +69,11 @@ class Commit:
     ) -> None:
         """Without `advance` the beat is only checked, and an unknown outcome stays unknown."""
         self._last_beat = beat - advance
-        self._success = UNFILED_SUCCESS if len(writes) == 1 and not advance else SUCCEEDED
-        self._owner = owner
+        self.advance = advance
+        self.owner = owner
         self._beat = beat
-        self._writes = writes
-        self._records = records
+        self.writes = writes
+        self.records = records
         # The results. They are kept from an earlier run that turns out to have committed.
         self.duplicates: set[str] = set()  # new tasks whose key was taken; they were not stored
         self.denied: dict[str, Slot] = {}  # tasks that did not get a slot
@@ -88,25 +81,24 @@ class Commit:
         self.reached_commit = False
 
     def run(self, connection: sa.Connection) -> None:
-        if not _FENCE.run(connection, owner=self._owner, last=self._last_beat, next=self._beat):
-            mine = sa.select(executors.c.beat).where(executors.c.id == self._owner)
+        if not _FENCE.run(connection, owner=self.owner, last=self._last_beat, next=self._beat):
+            mine = sa.select(executors.c.beat).where(executors.c.id == self.owner)
             if connection.scalar(mine) == self._beat:
                 return
             raise Fenced
         self.reached_commit = False
         self.duplicates, self.denied, self.outbox_bytes = set(), {}, 0
-        if self._writes or self._records:
-            self._write(connection)
-        if self._beat != self._last_beat and connection.dialect.name == "sqlite":
-            _FILE_SUCCESSES.run(connection)
+        if self.writes or self.records:
+            self.write_rows(connection)
         self.reached_commit = True
 
-    def _write(self, connection: sa.Connection) -> None:
+    def write_rows(self, connection: sa.Connection) -> None:
+        """Without the fence."""
         new: dict[str, Task] = {}
         changed: dict[str, Task] = {}
         events: dict[str, list[AnyEvent]] = {}
         holding: dict[str, Write] = {}
-        for write in self._writes:
+        for write in self.writes:
             task = write.change.task
             task_id = task.id
             (new if write.is_new or task_id in new else changed)[task_id] = task
@@ -131,8 +123,8 @@ class Commit:
         _INSERT_LOG.run(connection, pages)
         if holding:
             self._move_slots(connection, holding)
-        records = self._records[:]
-        for write in self._writes:
+        records = self.records[:]
+        for write in self.writes:
             if write.change.records and write.change.task.id not in self.duplicates:
                 records += write.change.records
         if records:
@@ -148,8 +140,8 @@ class Commit:
             request.origin and request.origin.root_id,
             request.trace_id if request.parent_span_id else None,
             conversation_key(task) if request.session_id else None,
-            self._owner,
-            self._success if task.phase == SUCCEEDED else task.state,
+            self.owner,
+            task.state,
             task.ended_at_us // 1000,
             encode_task(task),
         )
@@ -187,7 +179,7 @@ class Commit:
     def _fill_outbox(self, connection: sa.Connection, records: list[audit_pb2.Record]) -> None:
         rows = []
         for batch in _batches(records):
-            rows.append((self._owner, batch))
+            rows.append((self.owner, batch))
             self.outbox_bytes += len(batch)
         _INSERT_OUTBOX.run(connection, rows)
 

@@ -76,6 +76,12 @@ def upgrade() -> None:
         sa.Column("batch", sa.LargeBinary, nullable=False),
     )
     op.create_table(
+        "inbox",
+        sa.Column("id", Serial, sa.Identity(), primary_key=True),
+        sa.Column("owner", Name, nullable=False),
+        sa.Column("entry", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
         "files",
         sa.Column("id", Name, primary_key=True),
         sa.Column("uploader", Name, nullable=False),

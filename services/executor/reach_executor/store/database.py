@@ -1,0 +1,50 @@
+"""The task store's database, which hides the inbox from all who read or write it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from agentreach.wire.errors import ReachError
+from reach_executor.store import inbox
+from reach_executor.store.writer import Commit
+from reach_server.sql import Database
+
+T = TypeVar("T")
+
+
+class TaskDatabase(Database):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._inbox = inbox.Inbox()
+
+    async def commit(self, commit: Commit) -> None:
+        if not (self.is_sqlite and self._transact(partial(self._inbox.add, commit), begin=False)):
+            await self.write(commit.run)
+
+    async def read(self, query: Callable[[sa.Connection], T]) -> T:
+        if self._inbox.size:
+            try:
+                await self.write(lambda connection: None)
+            except ReachError:
+                return await super().write(partial(self._read_without_disk, query))
+        return await super().read(query)
+
+    async def write(self, change: Callable[[sa.Connection], T]) -> T:
+        def after_filing(connection: sa.Connection) -> T:
+            if self._inbox.size:
+                inbox.file(connection)
+            return change(connection)
+
+        result = await super().write(after_filing)
+        self._inbox = inbox.Inbox()
+        return result
+
+    @staticmethod
+    def _read_without_disk(query: Callable[[sa.Connection], T], connection: sa.Connection) -> T:
+        """A full disk must not stop reads, so this one sees a filing that is then undone."""
+        inbox.file(connection)
+        result = query(connection)
+        connection.exec_driver_sql("ROLLBACK")
+        return result

@@ -108,14 +108,14 @@ class Link:
 
     async def heartbeat(self, request: registry_pb2.HeartbeatRequest, timeout: float) -> float:
         """Returns in how many seconds the registry would like the next one, or 0."""
-        with self._on_line() as line:
-            return await line.heartbeat(request, timeout)
+        next_in_s = await self._on_line(lambda line: line.heartbeat(request, timeout))
+        if next_in_s is not None:
+            return next_in_s
         await self.call(lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout)
         return 0
 
-    @contextmanager
-    def _on_line(self) -> Iterator[Line]:
-        """Opens one if need be. If the registry refuses it, the code after the block runs."""
+    async def _on_line(self, ask: Callable[[Line], Awaitable[Response]]) -> Response | None:
+        """Opens one if need be. None if the registry refuses it, which a plain call can explain."""
         line, address = self._line, self._registry()
         if not (line and line.open and (line.address, line.token) == (address, self._token)):
             if line:
@@ -124,10 +124,11 @@ class Link:
             self._line = line
         try:
             with self._trying(address):
-                yield line
+                return await ask(line)
         except ReachError:
-            if not line.refused:
-                raise
+            if line.refused:
+                return None
+            raise
 
     @contextmanager
     def _trying(self, address: str) -> Iterator[None]:
@@ -215,10 +216,11 @@ class Link:
 
     async def _look(self) -> None:
         await self._refresh_token()
-        with self._on_line() as line:
-            await self._learn(await line.discover(RPC_TIMEOUT_S))
-            return
-        await self.refresh()
+        found = await self._on_line(lambda line: line.discover(RPC_TIMEOUT_S))
+        if found is None:
+            await self.refresh()
+        else:
+            await self._learn(found)
 
     async def _learn(self, found: registry_pb2.DiscoverResponse) -> None:
         replicas = sorted(found.replicas, key=lambda replica: replica.replica_id)

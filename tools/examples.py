@@ -96,8 +96,10 @@ def built(language: str) -> dict[str, list[str]]:
 
 
 def _path(example: Example) -> str:
-    fetched = [path.parent for path in map(find, example.programs) if TOOLS in path.parents]
-    return os.pathsep.join(map(str, [*fetched, Path(sys.executable).parent, *os.get_exec_path()]))
+    usual = os.get_exec_path()
+    folders = (str(find(program).parent) for program in example.programs)
+    off_path = [folder for folder in folders if folder not in usual]
+    return os.pathsep.join([*off_path, str(Path(sys.executable).parent), *usual])
 
 
 def _run(example: Example, commands: tuple[str, ...], folder: Path) -> None:

@@ -119,9 +119,7 @@ def _install(name: str) -> Path:
         shutil.rmtree(home, ignore_errors=True)
         try:
             unpack(name, home)
-            # A launcher, such as Maven's, looks for what it launches on PATH.
-            path = os.pathsep.join([str(home / "bin"), *os.get_exec_path()])
-            _run("env", f"PATH={path}", home / "bin" / name, program.version)
+            _run(home / "bin" / name, program.version, first_on_path=home / "bin")
         except (OSError, subprocess.TimeoutExpired, ProgramMissing) as problem:
             problems.append(f"\n  with {client}: {problem}")
         else:
@@ -167,7 +165,8 @@ def _from_conda_forge(name: str, home: Path) -> None:
 
 def _from_npm(name: str, home: Path) -> None:
     # Install scripts would report the download to the package's makers.
-    _run("npm", "install", "--prefix", home, "--ignore-scripts", "--no-audit", PROGRAMS[name].npm)
+    install = ("install", "--prefix", home, "--ignore-scripts", "--no-audit", PROGRAMS[name].npm)
+    _run("npm", *install, first_on_path=find("node").parent)
     (home / "bin").mkdir()
     if runtime := PROGRAMS[name].runtime:
         node = shlex.quote(str(find(runtime)))
@@ -180,9 +179,12 @@ def _from_npm(name: str, home: Path) -> None:
         (home / "bin" / name).symlink_to(os.path.relpath(binary, home / "bin"))
 
 
-def _run(*command: str | Path) -> None:
+def _run(*command: str | Path, first_on_path: Path | None = None) -> None:
+    """A launcher, such as Maven's or npm's, looks for what it launches on PATH."""
+    path = [str(first_on_path)] if first_on_path else []
+    env = {**os.environ, "PATH": os.pathsep.join([*path, *os.get_exec_path()])}
     done = subprocess.run(
-        command, input="", capture_output=True, text=True, timeout=INSTALL_TIMEOUT_S
+        command, env=env, input="", capture_output=True, text=True, timeout=INSTALL_TIMEOUT_S
     )
     if done.returncode:
         raise ProgramMissing(f"`{shlex.join(map(str, command))}` failed: {done.stderr[-1000:]}")

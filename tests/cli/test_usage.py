@@ -41,7 +41,7 @@ def test_every_command_has_help(reach, command):
         (["serve", "nothing"], 2, "'registry'"),
         (["dev", "--port", "70000"], 2, "--port"),
         (["call", "x", "--payload", "{'a': 1}"], 1, "payload is not valid JSON"),
-        (["call", "x", "--payload", "[" * 5000], 1, "nested"),
+        (["call", "x", "--payload", "[" * 5000 + "]" * 5000], 1, "nested"),
         (["call", "x", "--payload", "@absent.json"], 1, "absent.json: No such file"),
         (["call", "x", "--context", "mode"], 1, "KEY=TEXT"),
         (["call", "x", "--context", "a=1", "--context", "a=2"], 1, "twice"),

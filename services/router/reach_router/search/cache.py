@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,8 @@ class VectorCache:
         with self._optional():
             folder = Path(directory).expanduser()
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(folder / "vectors.db")
+            self._database = sqlite3.connect(folder / "vectors.db", check_same_thread=False)
+            weakref.finalize(self, self._database.close)
             self._database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                 "CREATE TABLE IF NOT EXISTS vectors (key BLOB UNIQUE, vector BLOB);"

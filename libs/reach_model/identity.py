@@ -22,6 +22,7 @@ class Caller:
     token_id: str = ""
     issued_at_ms: int = 0
     expires_at_ms: int = 0
+    key_id: str = ""  # of the mesh's key that signed the token
 
     @cached_property
     def owned(self) -> tuple[str, ...]:

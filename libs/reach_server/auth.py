@@ -22,6 +22,7 @@ class Authenticator:
         self._verify_foreign = verify_foreign
         self._keys: dict[str, bytes] = {}
         self._revoked_ids: set[str] = set()
+        self._retired_keys: set[str] = set()
         self._revoked_subjects: dict[str, int] = {}
         self._verified: dict[str, Caller] = {}
         self._doubted: dict[str, Caller] = {}
@@ -31,11 +32,14 @@ class Authenticator:
     def trust(self, entries: Iterable[registry_pb2.Entry]) -> None:
         """Replaces the keys and revocations. Call it when an `issuer` document changes too."""
         self._keys, self._revoked_ids, self._revoked_subjects = {}, set(), {}
+        self._retired_keys = set()
         for entry in entries:
             if entry.HasField("signing_key"):
                 self._keys[entry.signing_key.key_id] = entry.signing_key.ed25519
             elif entry.revocation.token_id:
                 self._revoked_ids.add(entry.revocation.token_id)
+            elif entry.revocation.key_id:
+                self._retired_keys.add(entry.revocation.key_id)
             elif subject := entry.revocation.subject:
                 self._revoked_subjects[subject] = entry.revocation.revoked_at_ms
         self._doubted, self._verified = self._verified, {}
@@ -60,6 +64,7 @@ class Authenticator:
     def is_revoked(self, caller: Caller) -> bool:
         return (
             caller.token_id in self._revoked_ids
+            or caller.key_id in self._retired_keys
             or caller.issued_at_ms <= self._revoked_subjects.get(caller.subject, -1)
         )
 

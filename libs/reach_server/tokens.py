@@ -79,7 +79,7 @@ def claimed_issuer(token: str) -> object:
 def verify_identity(token: str, keys: Mapping[str, bytes]) -> Caller:
     """Checks all but the expiry, which the authenticator checks at every use."""
     try:
-        key = keys.get(jwt.get_unverified_header(token).get("kid", ""))
+        key = keys.get(key_id := jwt.get_unverified_header(token).get("kid", ""))
         if key is None:
             raise invalid_token("this mesh did not sign it, or its key was retired")
         claims = jwt.decode(
@@ -100,4 +100,5 @@ def verify_identity(token: str, keys: Mapping[str, bytes]) -> Caller:
         token_id=claims["jti"],
         issued_at_ms=round(claims["iat"] * 1000),
         expires_at_ms=round(claims["exp"] * 1000),
+        key_id=key_id,
     )

@@ -6,6 +6,8 @@ import pytest
 from agentreach.v1.executor_pb2 import GetTaskRequest, WatchTaskRequest
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.errors import ReachError
+from reach_cli.local.keys import mint
+from reach_server.tokens import SigningKey
 from tests.support.stage import Stage, name, state
 from tests.support.waiting import until
 
@@ -91,3 +93,24 @@ def test_a_long_poll_gives_nothing_to_a_token_that_was_revoked_meanwhile(doubled
         link.finish(attempt, "for the caller alone")
         with pytest.raises(grpc.RpcError, match="revoked"):
             poll.result(60)
+
+
+def test_retiring_a_key_fails_the_queued_tasks_of_its_tokens_alone(doubled, tmp_path):
+    (key_file := tmp_path / "old.key").write_bytes((key := SigningKey()).to_pem())
+    signer = doubled.add_replica("registry", REACH_SIGNING_KEY_FILE=str(key_file))
+    signer.wait_ready()
+    signer.stop()
+    with Stage(doubled) as stage:
+        stage.allow()
+        executor = doubled["executor"].address
+        stage.attach(agent={"max_concurrency": 1})
+        current = stage.client(name("caller"), executor)
+        old = current.using(mint(key, current.subject, "agent", (), (), 600))
+        until(lambda: not refusal(old.ListTasks))
+        running, doomed, spared = (stage.submit(by=each) for each in (old, old, current))
+
+        stage.admin.RevokeToken(key_id=key.public.key_id)
+
+        ended = current.GetTask(task_id=doomed.task_id, wait_ms=20_000).task
+        assert ended.error.reason == "UNAUTHENTICATED"
+        assert [state(stage.now(task)) for task in (running, spared)] == ["running", "pending"]

@@ -215,7 +215,9 @@ class Catalog:
         self._publish(TOPIC_TRUST, key, signing_key=public)
 
     def _retired_key(self, key: str, item: Item | None) -> None:
-        _include(self.retired_keys, key.removeprefix(keys.RETIRED_KEYS), item is not None)
+        key_id = key.removeprefix(keys.RETIRED_KEYS)
+        _include(self.retired_keys, key_id, item is not None)
+        self._publish(TOPIC_TRUST, key, revocation=Revocation(key_id=key_id) if item else None)
 
     def _revocation(self, key: str, item: Item | None) -> None:
         _set(self.revocations, key, Revocation.FromString(item.value) if item else None)
@@ -239,11 +241,12 @@ class Catalog:
 def _departed(offers: list[tuple[bool, Offer]]) -> Iterator[Agent]:
     """`offers` are those online, then the rest from the newest. An agent's latest word counts."""
     latest: dict[str, Skill] = {}
-    seen: set[tuple[str, str]] = set()
+    seen: set[object] = set()
     for online, (agent, skill, _) in offers:
         version = skills.version_of(agent, skill)
         callers = latest.setdefault(agent.agent_id, skill).allowed_callers
-        if not (online or (agent.agent_id, version) in seen) and skill.allowed_callers == callers:
+        provider = (agent.agent_id, version, frozenset(agent.metadata.items()))
+        if not (online or provider in seen) and skill.allowed_callers == callers:
             departed = Agent(
                 agent_id=agent.agent_id,
                 metadata=agent.metadata,
@@ -252,7 +255,7 @@ def _departed(offers: list[tuple[bool, Offer]]) -> Iterator[Agent]:
             )
             departed.skills[0].version = version
             yield departed
-        seen.add((agent.agent_id, version))
+        seen.add(provider)
 
 
 def readable(document: Document) -> object | None:

@@ -693,19 +693,23 @@ class Revocation(_message.Message):
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     SUBJECT_FIELD_NUMBER: _builtins.int
     REVOKED_AT_MS_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
     token_id: _builtins.str
     subject: _builtins.str
     revoked_at_ms: _builtins.int
+    key_id: _builtins.str
+    """A signing key that was retired."""
     def __init__(
         self,
         *,
         token_id: _builtins.str = ...,
         subject: _builtins.str = ...,
         revoked_at_ms: _builtins.int = ...,
+        key_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["revoked_at_ms", b"revoked_at_ms", "subject", b"subject", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "revoked_at_ms", b"revoked_at_ms", "subject", b"subject", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,9 +5,11 @@ from contextlib import aclosing
 from agentreach.v1.audit_pb2 import Record
 from agentreach.v1.common_pb2 import Agent, Identity
 from agentreach.v1.registry_pb2 import TOPIC_AGENTS, Entry, Removal, Revocation
+from reach_model.decision import RESTART_MS
 from reach_registry import feed, grants, keys, outbox
-from reach_registry.catalog import Catalog
+from reach_registry.catalog import MAX_DEPARTED, Catalog
 from reach_registry.outages import Outages
+from reach_registry.presence import remember_skills
 from reach_registry.store import Item, Write
 from reach_registry.sweeper import outdated
 from tests.support.client import refused
@@ -47,6 +49,20 @@ def test_entries_are_swept_only_once_nothing_needs_them():
     assert set(outdated(catalog, 7 * DAY_MS)) == {"revoked/day"}
     assert set(outdated(catalog, 3650 * DAY_MS)) == {"revoked/day", "departed/a"}
     assert len(set(outdated(catalog, 3700 * DAY_MS))) == 4
+
+
+def test_agents_that_take_a_new_id_at_every_start_leave_few_departures_behind():
+    write = Write()
+    remember_skills(write, Agent(agent_id="rare", skills=[{"name": "y"}]))
+    for n in range(30):
+        remember_skills(write, Agent(agent_id=str(n), skills=[{"name": "x"}]))
+    departures = {key: Agent.FromString(value) for key, value in write.values.items()}
+    for moment, departure in enumerate(departures.values()):
+        departure.registered_at_ms = moment
+    catalog = catalog_of(departures)
+    assert not set(outdated(catalog, RESTART_MS))
+    swept = {departures[key].agent_id for key in outdated(catalog, 2 * RESTART_MS)}
+    assert swept == {str(n) for n in range(30 - MAX_DEPARTED)}
 
 
 def test_a_name_stays_taken_long_after_its_tokens_expire():

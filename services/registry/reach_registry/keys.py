@@ -5,7 +5,7 @@ protobuf messages named below, or a pointer into a blob (see `blobs`).
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 LAYOUT = "v1/"
@@ -37,9 +37,14 @@ def agent(agent_id: str, instance_id: str) -> str:
     return f"{AGENTS}{quote(agent_id, safe='')}/{instance_id}"
 
 
-def departed(skills: Iterable[str]) -> str:
-    """Agents that come and go under new ids with the same skills and versions share one key."""
-    return DEPARTED + digest(*sorted(skills))
+def departed(skills: Iterable[str], agent_id: str, labels: Mapping[str, str]) -> str:
+    """Holds all that a rule can tell two providers apart by."""
+    return f"{DEPARTED}{digest(*sorted(skills))}/{digest(agent_id, sorted(labels.items()))}"
+
+
+def offering_of(departed_key: str) -> str:
+    """The same for agents that left with the same skills."""
+    return departed_key.split("/")[1]
 
 
 def document_shard(kind: str, name: str) -> str:

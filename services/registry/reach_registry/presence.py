@@ -186,11 +186,11 @@ def remember_skills(write: Write, agent: Agent, keeping: Collection[str] = ()) -
             skills=gone,
             registered_at_ms=now_ms(),
         )
-        # One for each audience and not for each agent, since some take a new id at every start.
-        key = keys.departed(
+        offered = (
             " ".join([skill.name, version_of(agent, skill), *skill.allowed_callers.callers])
             for skill in gone
         )
+        key = keys.departed(offered, agent.agent_id, agent.metadata)
         write.values[key] = departure.SerializeToString()
 
 

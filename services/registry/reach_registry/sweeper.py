@@ -1,6 +1,7 @@
 """Deletes what is no longer needed. Every replica may; the guards make that safe."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
@@ -8,8 +9,9 @@ from typing import NoReturn
 from agentreach.v1.common_pb2 import Agent
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import now_ms
+from reach_model.decision import RESTART_MS
 from reach_registry import keys
-from reach_registry.catalog import Catalog
+from reach_registry.catalog import MAX_DEPARTED, Catalog
 from reach_registry.grants import needed_until_ms
 from reach_registry.mirror import Mirror
 from reach_registry.store import Write
@@ -36,8 +38,12 @@ async def sweep(mirror: Mirror, catalog: Catalog, now: int) -> None:
 
 
 def outdated(catalog: Catalog, now: int) -> Iterator[str]:
-    for key, departure in catalog.departed.items():
-        if now > departure.registered_at_ms + KNOWN_OFFLINE_MS:
+    # Some agents take a new id at every start, so of those that were alike only the last are kept.
+    alike = Counter[str]()
+    for key, departure in sorted(catalog.departed.items(), key=lambda it: -it[1].registered_at_ms):
+        alike[offering := keys.offering_of(key)] += 1
+        kept_ms = KNOWN_OFFLINE_MS if alike[offering] <= MAX_DEPARTED else RESTART_MS
+        if now > departure.registered_at_ms + kept_ms:
             yield key
     now -= CLOCK_SKEW_MS
     for name, item in catalog.forgotten.items():

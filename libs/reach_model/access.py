@@ -9,7 +9,7 @@ from reach_model.conditions import compile_condition
 from reach_model.documents import Policy, Route
 from reach_model.identity import Caller
 from reach_model.patterns import matches_any
-from reach_model.plan import Offer, has_labels
+from reach_model.plan import Offer, Plan, has_labels
 from reach_model.versions import in_range
 
 ALLOWED_CALLERS = "allowed_callers"
@@ -67,7 +67,10 @@ def find(
         return Finding(ALLOWED_CALLERS, refusal=_not_found(ALLOWED_CALLERS, cause))
     standing = _standing(offer.allowed_callers, caller)
     if offer.allowed_callers is not None and not standing:
-        cause = f"{who!r} is not among the allowed_callers of {skill!r}"
+        cause = (
+            f"{who!r} is not among the allowed_callers of {skill!r}, which no route overrides; "
+            "add it to that list (callable.json, for a hosted skill)"
+        )
         return Finding(ALLOWED_CALLERS, refusal=_not_found(ALLOWED_CALLERS, cause))
     missed = None
     for route in routes:
@@ -89,8 +92,34 @@ def find(
         name = missed.rule.name
         cause = f"route {name!r} would let {who!r} call {skill!r}, but {missed.why}"
         return Finding(name, refusal=_not_found(name, cause))
-    cause = f"no route lets {who!r} call {skill!r}; {route_hint(who, skill)}"
+    cause = f"no route lets {who!r} call {skill!r}; {_route_hint(who, skill)}"
     return Finding("", refusal=_not_found("", cause))
+
+
+def find_unknown(plan: Plan, caller: Caller, facts: Facts, notes: list[Note]) -> Finding:
+    """A private skill has the same plan as a name that nobody offers, and so the same refusal."""
+    name, who = plan.requested, caller.subject
+    offer = Offer(common_pb2.Skill(name=name))
+    finding = find(plan.routes, offer, caller, facts | offer.facts, notes)
+    reason, rule, details = "UNKNOWN_SKILL", "", {"step": "find"}
+    listed = f"if the skill has allowed_callers (callable.json), that list must name {who!r}"
+    if finding.refusal is None:
+        message = f"no agent offers {name!r} to {who!r}"
+    elif rule := finding.rule:
+        reason, message, details = "ROUTE_DENIED", finding.refusal.message, finding.refusal.details
+    else:
+        message = (
+            f"refused at the find step: {who!r} can find no skill {name!r}; either no agent "
+            "offers it, or it is private"
+        )
+        listed += f"; if it has none, {_route_hint(who, name)}"
+    if not _standing(None, caller):
+        message += f"; {listed}"
+    if plan.suggestions:
+        message += f"; did you mean {' or '.join(map(repr, plan.suggestions))}?"
+    elif finding.refusal is None:
+        message += "; is its agent running?"
+    return Finding(rule, refusal=ReachError(reason, message, details=details))
 
 
 def permit(
@@ -100,8 +129,14 @@ def permit(
     read_only: bool,
     facts: Facts,
     notes: list[Note],
+    *,
+    any_payload: bool = False,
 ) -> Permit:
-    """`policies` are those for this caller and skill: denials, then approvals, then grants."""
+    """`policies` are those for this caller and skill: denials, then approvals, then grants.
+
+    With `any_payload` it refuses only if no payload could pass.
+    """
+    consider = _consider_for_any_payload if any_payload else _consider
     who, skill, writes = caller.subject, offer.skill.name, not offer.terms.read_only
     if read_only and writes:
         return _forbidden("", f"{skill!r} is a write skill, and this call is in read_only mode")
@@ -109,7 +144,7 @@ def permit(
     for policy in policies:
         if approval and policy.effect == "require_approval":
             continue
-        note = _consider(policy, facts)
+        note = consider(policy, facts)
         notes.append(note)
         if not note.applied:
             missed = missed or (note if policy.effect == "allow" else None)
@@ -136,7 +171,7 @@ def permit(
     return _forbidden("", cause)
 
 
-def route_hint(who: str, skill: str) -> str:
+def _route_hint(who: str, skill: str) -> str:
     return f"a route with source: {who} and target_skill: {skill} would allow it"
 
 
@@ -177,6 +212,16 @@ def _consider(rule: Route | Policy, facts: Facts) -> Note:
         why = f"its condition `{rule.condition}` could not be evaluated: {holds}"
         return Note(rule, rule.effect != "allow", why)
     return Note(rule, holds, f"its condition `{rule.condition}` is {'true' if holds else 'false'}")
+
+
+def _consider_for_any_payload(rule: Route | Policy, facts: Facts) -> Note:
+    if not (rule.condition and "payload" in compile_condition(rule.condition).variables):
+        return _consider(rule, facts)
+    holds = compile_condition(rule.condition).for_any_input(facts)
+    if holds is None:
+        return Note(rule, rule.effect == "allow", "its condition depends on the payload")
+    why = f"its condition `{rule.condition}` is {'true' if holds else 'false'} for any payload"
+    return Note(rule, holds, why)
 
 
 def _not_found(rule: str, cause: str) -> ReachError:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -95,6 +96,14 @@ class Condition:
         if result.type() == cel.Type.ERROR:
             return _STATUS.sub("", outcome)[:MAX_CAUSE_CHARS]
         return "its value is not true or false"
+
+    def for_any_input(self, values: Mapping[str, Any]) -> bool | None:
+        """Its value, if neither payload nor context can change that: `false && unset` is false."""
+        data = {name: values[name] for name in self._fixed if name in values}
+        with suppress(Exception):
+            if isinstance(outcome := self._program.eval(None, data).value(), bool):
+                return outcome
+        return None
 
 
 class Formula:

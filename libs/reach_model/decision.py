@@ -1,21 +1,21 @@
-"""Decides a call from its plan: find, then check the input, then run, then order the versions."""
+"""Decides a call from its plan: what the caller may find and run, and whose input fits."""
 
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from agentreach.v1 import common_pb2, router_pb2
+from agentreach.v1 import router_pb2
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 from reach_model import access
 from reach_model.access import Facts, Finding, Permit
 from reach_model.documents import DEFAULT_APPROVAL_TIMEOUT_MS, DEFAULT_FALLBACK, Route
 from reach_model.identity import Caller
-from reach_model.plan import Offer, Plan, Provider, Terms, has_labels
+from reach_model.plan import Offer, Plan, Provider, Terms
 from reach_model.preview import Trace
 from reach_model.strict_json import loads_unambiguous
+from reach_model.traffic import rank, share_of
 from reach_model.versions import in_range, parse_range
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class _Candidate:
         self.timeout_ms = min(filter(None, timeouts), default=0)
         self.fallback_action = route.fallback_action if route else DEFAULT_FALLBACK
         self.rate_limit = route.rate_limit if route else 0
-        # Kept unless a policy reads the payload.
+        # Whatever the payload. Policies that read it are asked again for each call.
         self.permit: Permit | None = None
 
 
@@ -136,13 +136,25 @@ def _restarting(
     plan: Plan, call: Call, payload: Any, refusal: ReachError, *, tracing: bool = False
 ) -> Plan | None:
     """The plan of a provider that has left, if that should decide a call that `plan` refuses."""
-    if refusal.reason == "INVALID_INPUT":  # The caller may use one that is online.
-        return None
+    misfit = None
     for left_at_ms, alone in plan.departed:
-        if not plan.offers or call.made_at_ms < left_at_ms + RESTART_MS:
-            trace = Trace(alone, call.caller.subject) if tracing else None
-            if not _decide(alone, call, payload, trace).refusal:
-                return alone
+        if plan.offers and call.made_at_ms >= left_at_ms + RESTART_MS:
+            continue
+        [gone] = alone.offers
+        if refusal.reason == "INVALID_INPUT" and any(
+            gone.agent_ids <= offer.agent_ids for offer in plan.offers
+        ):
+            continue  # It is back, and takes other input now.
+        trace = Trace(alone, call.caller.subject) if tracing else None
+        own = _decide(alone, call, payload, trace)
+        if any(route.name == own.rule and gone.lacks(route.labels) for route in alone.routes):
+            continue
+        if not own.refusal:
+            return alone
+        if own.refusal.reason == "INVALID_INPUT" != refusal.reason:
+            misfit = misfit or alone
+    if misfit:
+        return misfit
     # With no other that it can find, the caller is refused as for any skill that is offline.
     return plan.departed[0][1] if plan.departed and not plan.offers else None
 
@@ -225,7 +237,8 @@ def _find(plan: Plan, call: Call, facts: Facts, trace: Trace | None) -> _Found:
             raise ReachError("INVALID_ARGUMENT", str(error)) from None
     notes = trace.notes if trace else []
     if not plan.offers:
-        return _Found(facts, [], _unknown(plan, call.caller, facts, notes))
+        finding = access.find_unknown(plan, call.caller, facts, notes)
+        return _Found(facts, [], Decision(finding.refusal, finding.rule, "", ()))
 
     who = call.caller.subject
     selected: list[_Candidate] = []
@@ -240,7 +253,7 @@ def _find(plan: Plan, call: Call, facts: Facts, trace: Trace | None) -> _Found:
             denied.append(finding)
         elif why := _why_unfit(offer, route, call):
             unfit.append((finding.rule, why))
-        elif route and offer.labels is not None and not has_labels(offer.labels, route.labels):
+        elif route and offer.lacks(route.labels):
             why = f"it lacks the labels that route {route.name!r} selects"
             unlabelled.append(_Candidate(offer, finding, ()))
         else:
@@ -275,37 +288,13 @@ def _awaited(
             yield _Candidate(offer, finding, ())
 
 
-def _unknown(plan: Plan, caller: Caller, facts: Facts, notes: list[access.Note]) -> Decision:
-    """A private skill has the same plan as a name that nobody offers, and so the same refusal."""
-    name, who = plan.requested, caller.subject
-    offer = Offer(common_pb2.Skill(name=name))
-    finding = access.find(plan.routes, offer, caller, facts | offer.facts, notes)
-    details = {"step": "find"}
-    if finding.refusal is None:
-        reason, message = "UNKNOWN_SKILL", f"no agent offers {name!r} to {who!r}"
-        if not plan.suggestions:
-            message += "; is its agent running?"
-    elif finding.rule:
-        reason, message, details = "ROUTE_DENIED", finding.refusal.message, finding.refusal.details
-    else:
-        reason = "UNKNOWN_SKILL"
-        message = (
-            f"refused at the find step: {who!r} can find no skill {name!r}; either no agent "
-            f"offers it, or {access.route_hint(who, name)}"
-        )
-    if plan.suggestions:
-        message += f"; did you mean {' or '.join(map(repr, plan.suggestions))}?"
-    rule = finding.rule if reason == "ROUTE_DENIED" else ""
-    return Decision(ReachError(reason, message, details=details), rule, "", ())
-
-
 def _why_unfit(offer: Offer, route: Route | None, call: Call) -> str:
     version = offer.version
     if not in_range(version, call.version):
         return f"version {version} is outside the requested range {call.version}"
     if route and not in_range(version, route.version):
         return f"version {version} is outside the range {route.version} of route {route.name!r}"
-    if route and route.versions and not route.versions.get(_share_of(version, route) or ""):
+    if route and route.versions and not route.versions.get(share_of(version, route) or ""):
         return f"route {route.name!r} gives version {version} no traffic"
     if offer.agent_ids == {call.caller.subject} and not offer.skill.local_to:
         return "an agent is never routed to itself"
@@ -314,32 +303,38 @@ def _why_unfit(offer: Offer, route: Route | None, call: Call) -> str:
 
 def _run(plan: Plan, call: Call, found: _Found, payload: Any, trace: Trace | None) -> Decision:
     grants: list[Grant] = []
-    refused = None
+    closed = misfit = denied = None
     parsed = plan.reads_payload
-    tiers = _tiers(found.split, call) if found.split else None
+    tiers = rank(found.split, call.caller.subject, call.roll) if found.split else None
     for candidate in found.candidates:
         terms = candidate.terms
         text, filled = call.payload_json, payload
+        permit = candidate.permit or _permit_any_payload(plan, call, found, candidate, trace)
+        if permit.refusal:
+            closed = _leave_out(candidate, permit.refusal, permit.policy, trace)
+            continue
+        problem = None
         if (schema := terms.input_schema) and (text or not trace):
             if not parsed:
                 payload, parsed = jsontext.loads(text or "{}", "payload"), True
-            if problem := schema.problem(payload):
+            if not (problem := schema.problem(payload)):
+                filled, text = schema.fill(payload, text or "{}")
+            elif not _only_stands_in(plan, candidate):
                 error = ReachError("INVALID_INPUT", f"invalid input for {plan.skill!r}: {problem}")
-                refused = refused or _refuse(error, candidate.rule)
-                if trace:
-                    trace.left_out.setdefault(candidate.offer, error.message)
+                invalid = _leave_out(candidate, error, "", trace)
+                misfit = misfit or invalid
                 continue
-            filled, text = schema.fill(payload, text or "{}")
-        permit = candidate.permit or _permit(plan, call, found, candidate, filled, trace)
-        if permit.refusal:
-            refused = _refuse(permit.refusal, candidate.rule, permit.policy)
-            if trace:
-                trace.left_out.setdefault(candidate.offer, permit.refusal.message)
-            continue
+        if plan.policies_read_payload and not problem:
+            offer, notes = candidate.offer, trace.notes if trace else []
+            facts = {**found.facts, **offer.facts, "payload": filled}
+            permit = access.permit(plan.policies, offer, call.caller, call.read_only, facts, notes)
+            if permit.refusal:
+                denied = _leave_out(candidate, permit.refusal, permit.policy, trace)
+                continue
         approval = permit.approval
         tier = 0
         if tiers and found.split:
-            tier = tiers.get(_share_of(terms.version, found.split), len(tiers))
+            tier = tiers.get(share_of(terms.version, found.split), len(tiers))
         grants.append(
             Grant(
                 candidate.providers,
@@ -359,42 +354,34 @@ def _run(plan: Plan, call: Call, found: _Found, payload: Any, trace: Trace | Non
         grants.sort(
             key=lambda grant: (grant.tier, not grant.providers, bool(grant.approval_policy))
         )
-    elif refused and not grants:
-        return refused
+    elif not grants and (furthest := denied or misfit or closed):
+        return furthest
     return Decision(None, grants[0].rule, grants[0].policy, grants)
 
 
-def _permit(
-    plan: Plan, call: Call, found: _Found, candidate: _Candidate, payload: Any, trace: Trace | None
+def _permit_any_payload(
+    plan: Plan, call: Call, found: _Found, candidate: _Candidate, trace: Trace | None
 ) -> Permit:
-    offer = candidate.offer
-    facts = {**found.facts, **offer.facts, "payload": payload}
-    notes = trace.notes if trace else []
-    permit = access.permit(plan.policies, offer, call.caller, call.read_only, facts, notes)
-    if not plan.policies_read_payload:
-        candidate.permit = permit
+    """It comes before the schema, which is no concern of a caller who may not run the offer."""
+    offer, facts = candidate.offer, found.facts | candidate.offer.facts
+    notes: list[access.Note] = []
+    permit = candidate.permit = access.permit(
+        plan.policies, offer, call.caller, call.read_only, facts, notes, any_payload=True
+    )
+    if trace and (permit.refusal or not plan.policies_read_payload):
+        trace.notes += notes
     return permit
 
 
-def _share_of(version: str, route: Route) -> str | None:
-    """The range in a route's split that a version counts under: its own, else the lightest."""
-    if version in route.versions:
-        return version
-    holding = (wanted for wanted in route.versions if in_range(version, wanted))
-    return min(holding, key=route.versions.__getitem__, default=None)
+def _only_stands_in(plan: Plan, candidate: _Candidate) -> bool:
+    """Whether it is there to make the call wait, and may be a provider that the rules keep off."""
+    offer, route = candidate.offer, candidate.route
+    return bool(route and offer.lacks(route.labels)) if offer.agents else plan.tells_providers_apart
 
 
-def _tiers(route: Route, call: Call) -> dict[str | None, int]:
-    """Ranks the ranges of a split: the one that the roll picks, then the others by weight."""
-    roll, weights = call.roll, route.versions
-    if route.sticky:
-        digest = blake2b(f"{route.name}\0{call.caller.subject}".encode(), digest_size=4).digest()
-        roll = int.from_bytes(digest) / 2**32
-    point = roll * sum(weights.values())
-    # In a fixed order, so that raising a weight moves sticky callers one way only.
-    for chosen in sorted(weights):
-        point -= weights[chosen]
-        if point < 0:
-            break
-    ranked = sorted(weights, key=lambda wanted: (wanted != chosen, -weights[wanted], wanted))
-    return {wanted: tier for tier, wanted in enumerate(ranked)}
+def _leave_out(
+    candidate: _Candidate, why: ReachError, policy: str, trace: Trace | None
+) -> Decision:
+    if trace:
+        trace.left_out.setdefault(candidate.offer, why.message)
+    return _refuse(why, candidate.rule, policy)

@@ -80,6 +80,10 @@ class Offer:
         if self.agents:
             self.facts |= {"provider.id": self.agents[0].agent_id, "provider.labels": self.labels}
 
+    def lacks(self, labels: Mapping[str, str]) -> bool:
+        """Of a declaration without providers, that is not known."""
+        return self.labels is not None and not has_labels(self.labels, labels)
+
     @cached_property
     def terms(self) -> Terms:
         skill = self.skill
@@ -129,6 +133,9 @@ class Plan:
         self.policies_read_payload = "payload" in by_policies
         self.reads_context = "context" in self.variables
         self.reads_origin = any(name.startswith("origin.") for name in self.variables)
+        self.tells_providers_apart = any(route.labels for route in self.routes) or any(
+            name.startswith("provider.") for name in self.variables
+        )
         self.offers = self._group(proto)
         self.away = [Offer(skill) for skill in proto.away]
         self._departed = proto.departed

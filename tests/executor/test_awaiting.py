@@ -28,17 +28,24 @@ def by_label(stage, other):
     return tuple({"agent": {"metadata": {"region": region}}} for region in ("eu", "us"))
 
 
+def by_selector(stage, other):
+    stage.allow(labels={"region": "eu"})
+    return tuple({"agent": {"metadata": {"region": region}}} for region in ("eu", "us"))
+
+
 def by_policy(stage, other):
     stage.document("policy", effect="deny", condition=f"provider.id == '{other}'")
     return {}, {}
 
 
-@pytest.mark.parametrize("tell_apart", [by_allowed_callers, by_version, by_label, by_policy])
+@pytest.mark.parametrize(
+    "tell_apart", [by_allowed_callers, by_version, by_label, by_selector, by_policy]
+)
 def test_restarting_the_only_provider_that_a_caller_may_use_fails_no_call(stage, tell_apart):
     stage.allow()
     mine, other = name("mine"), name("other")
     usable, forbidden = tell_apart(stage, other)
-    stage.attach(other, **forbidden)
+    stage.attach(other, input_schema_json='{"required": ["pin"]}', **forbidden)
     leave(stage.register(mine, **usable))
     assert "would wait" in stage.caller.Preview(skill=stage.skill).explanation
 
@@ -54,6 +61,18 @@ def test_a_provider_is_awaited_though_another_left_after_it_and_came_back_first(
     leave(stage.register(**only(stage.caller.subject)))
     leave(stage.register(other := name("other"), **only("somebody_else")))
     stage.register(other, **only("somebody_else"))
+    assert state(stage.submit()) == "pending"
+
+
+@pytest.mark.parametrize(
+    ("tell_apart", "one_id"), [(by_policy, False), (by_label, False), (by_label, True)]
+)
+def test_providers_that_declare_the_same_are_awaited_each_for_itself(stage, tell_apart, one_id):
+    stage.allow()
+    usable, forbidden = tell_apart(stage, other := name("other"))
+    leave(stage.register(other if one_id else name("mine"), **usable))
+    leave(stage.register(other, **forbidden))
+    stage.register(other, **forbidden)
     assert state(stage.submit()) == "pending"
 
 

@@ -66,6 +66,12 @@ def scope_of(skill: common_pb2.Skill) -> str:
     return "read_only" if skill.scope == common_pb2.SCOPE_READ_ONLY else "write"
 
 
+def whole_skill(name: str) -> str:
+    """`notes` for `notes/erase`. The agent id in a local tool's name may hold a `/` of its own."""
+    tool = tool_of(name)
+    return name.removesuffix(tool) + tool.partition("/")[0]
+
+
 def conflict(a: common_pb2.Skill, b: common_pb2.Skill) -> str | None:
     """Why two providers of one name and version cannot stand in for each other."""
     if scope_of(a) != scope_of(b):

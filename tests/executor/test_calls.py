@@ -184,6 +184,36 @@ def test_a_rate_limit_refuses_with_a_retry_after(stage):
     assert stage.submit(idempotency_key="first").task_id == first.task_id
 
 
+def operations(stage, *declared):
+    """The skill, two of its operations and a neighbour. Returns their provider and names."""
+    names = [stage.skill + end for end in ("", "/erase", "/list", "_too")]
+    skills = [
+        {"name": each, "allowed_callers": {"callers": ["*"]}, **own}
+        for each, own in zip(names, declared, strict=True)
+    ]
+    return stage.attach(skills=skills), names
+
+
+def test_the_operations_of_a_skill_that_forbids_parallel_runs_take_turns(stage):
+    alone = {"allow_parallel": False}
+    link, names = operations(stage, alone, alone, {"allow_parallel": True}, alone)
+    tasks = [stage.submit(skill=each) for each in names]
+    assert list(map(state, tasks)) == ["running", "pending", "running", "running"]
+    link.finish(link.next())
+    stage.reaches(tasks[1], "running")
+    assert state(stage.submit()) == "pending"
+
+
+def test_operations_share_their_skills_rate_limit_unless_they_have_another(stage):
+    slow = {"rate_limit": 0.01}
+    _, (_, erase, own, neighbour) = operations(stage, slow, slow, {"rate_limit": 0.02}, slow)
+    for each in (stage.skill, own, neighbour):
+        assert state(stage.submit(skill=each)) == "running"
+    for each in (erase, own):
+        with refused("RATE_LIMITED", f"skill {stage.skill!r} allows"):
+            stage.submit(skill=each)
+
+
 def test_a_new_rule_or_a_revoked_token_reaches_queued_tasks(stage):
     stage.allow()
     stage.attach(agent={"max_concurrency": 1})

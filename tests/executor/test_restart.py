@@ -225,11 +225,13 @@ def test_keys_and_limits_hold_across_replicas(pair):
     assert (len(runs), overruns) == (30, [])
 
 
-def test_a_skill_that_forbids_parallel_runs_does_so_across_replicas(pair):
-    pair.allow()
-    agent = pair.register(allow_parallel=False)
+@pytest.mark.parametrize("operation", ["", "/erase"])
+def test_a_skill_that_forbids_parallel_runs_does_so_across_replicas(pair, operation):
+    declared = {"allow_parallel": False, "allowed_callers": {"callers": ["*"]}}
+    agent = pair.register(skills=[{"name": pair.skill + end, **declared} for end in ("", "/erase")])
     links = [pair.link(agent, executor) for executor in pair.executors]
-    first, second = (pair.submit(by=caller) for caller in pair.callers)
+    first = pair.submit(by=pair.callers[0])
+    second = pair.submit(by=pair.callers[1], skill=pair.skill + operation)
     pair.reaches(second, "pending")
     assert links[1].idle()
     links[0].finish(links[0].next())

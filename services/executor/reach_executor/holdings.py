@@ -7,7 +7,7 @@ from msgspec import Struct
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB
 from reach_executor.core.fleet import Fleet
-from reach_executor.core.placement import Slot, shared_slots
+from reach_executor.core.placement import Slot, shared_slots, skill_slot
 from reach_executor.core.task import Failure, Task, WorkerId
 from reach_executor.live import Live
 from reach_executor.settings import ExecutorSettings
@@ -42,7 +42,7 @@ class Slots:
         self._running.setdefault(attempt.worker, {})[task.id] = live
         self._fleet[attempt.worker].load += uses_worker
         if attempt.exclusive:
-            self._fleet.occupied.add(task.skill)
+            self._fleet.occupied.add(skill_slot(task.skill))
         after = shared_slots(task.skill, attempt, uses_worker=uses_worker)
         return after if before or after else None
 
@@ -55,7 +55,7 @@ class Slots:
             del self._running[attempt.worker]
         self._fleet[attempt.worker].load -= uses_worker
         if attempt.exclusive:
-            self._fleet.occupied.discard(live.task.skill)
+            self._fleet.occupied.discard(skill_slot(live.task.skill))
         # An adopted parent may hold its agent's slot in the store though it has children.
         return shared_slots(live.task.skill, attempt, uses_worker=True)
 

@@ -34,7 +34,7 @@ class Worker:
 class Fleet:
     def __init__(self) -> None:
         self.workers: dict[WorkerId, Worker] = {}
-        # Skills that allow one task at a time and have it here.
+        # The slots of skills that allow one task at a time and have it here.
         self.occupied: set[str] = set()
         # Slots that the store refused because other executors hold them, with their limits.
         self.contended: dict[str, int] = {}

@@ -7,13 +7,15 @@ from reach_executor.core.fleet import Fleet
 from reach_executor.core.task import Attempt, Task, WorkerId
 from reach_model.decision import Grant
 from reach_model.plan import Provider
+from reach_model.skills import whole_skill
 
 # A slot that all executors share through the store: its name and how many may hold it.
 Slot = tuple[str, int]
 
 
 def skill_slot(skill: str) -> str:
-    return f"skill {skill}"
+    """One for a skill and all its operations."""
+    return f"skill {whole_skill(skill)}"
 
 
 def worker_slot(worker: WorkerId) -> str:
@@ -62,7 +64,7 @@ def choose(
     best_rank, best = None, None
     for grant in grants:
         skill_busy = grant.terms.exclusive and (
-            skill in fleet.occupied or skill_slot(skill) in contended
+            (slot := skill_slot(skill)) in fleet.occupied or slot in contended
         )
         for provider in grant.providers:
             worker_id = (provider.agent_id, provider.instance_id)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from math import ceil
 
 from agentreach.wire.errors import ReachError
+from reach_model.skills import whole_skill
 
 ACTIVE_FOR_MS = 2_000  # a caller keeps its share of a skill's rate this long after a call
 
@@ -34,7 +35,8 @@ class _SkillLimit:
 class RateLimits:
     def __init__(self) -> None:
         self.replicas = 1  # each enforces an equal part of every limit
-        self._skills: dict[str, _SkillLimit] = {}
+        # By skill and rate, so that an operation with a rate of its own is counted apart.
+        self._skills: dict[tuple[str, float], _SkillLimit] = {}
         self._callers: dict[tuple[str, str], _Bucket] = {}
 
     def take(
@@ -49,15 +51,15 @@ class RateLimits:
             if wait_ms := own.wait_ms(rate):
                 raise _limited(f"route {rule!r} allows each caller", caller_rate, wait_ms)
         if skill_rate and (wait_ms := self._share(caller, skill, skill_rate, now_ms)):
-            raise _limited(f"skill {skill!r} allows", skill_rate, wait_ms)
+            raise _limited(f"skill {whole_skill(skill)!r} allows", skill_rate, wait_ms)
         if own:
             own.level -= 1
 
     def forget_idle(self, now_ms: int) -> None:
         self._callers = {key: own for key, own in self._callers.items() if own.full_at_ms > now_ms}
         self._skills = {
-            skill: limit
-            for skill, limit in self._skills.items()
+            key: limit
+            for key, limit in self._skills.items()
             if limit.total.full_at_ms + ACTIVE_FOR_MS > now_ms
         }
         for limit in self._skills.values():
@@ -70,7 +72,7 @@ class RateLimits:
     def _share(self, caller: str, skill: str, whole_rate: float, now_ms: int) -> int:
         """Past its equal share a caller leaves half the bucket, so a flood starves nobody."""
         rate = whole_rate / self.replicas
-        limit = self._skills.setdefault(skill, _SkillLimit())
+        limit = self._skills.setdefault((whole_skill(skill), whole_rate), _SkillLimit())
         share = limit.shares.setdefault(caller, _Bucket())
         share_rate = rate / len(limit.shares)
         limit.total.fill(rate, now_ms)

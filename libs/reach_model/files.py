@@ -20,17 +20,21 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _Placed = tuple[str, common_pb2.Document]
 
 
+def document_files(path: Path) -> list[Path]:
+    """A file, or every YAML and JSON file under a directory except hidden ones."""
+    if not path.is_dir():
+        return [path]
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in SUFFIXES
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+
+
 def load_documents(path: Path) -> list[common_pb2.Document]:
-    """Reads a file, or every YAML and JSON file under a directory except hidden ones."""
-    files = [path]
-    if path.is_dir():
-        files = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in SUFFIXES
-            and not file.is_dir()
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+    files = document_files(path)
     return _distinct(
         (each for file in files for each in _parse(read_text(file), str(file))), str(path)
     )

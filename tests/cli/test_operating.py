@@ -52,6 +52,35 @@ def test_one_bad_document_stores_none_and_is_located(reach, unique, tmp_path, la
     assert name not in routes(reach)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"Callable.json": {"enabled": True, "allowed_callers": ["*"]}},
+        {"config.json": {"type": "function", "function": {"name": "today"}}},
+        {"config.json": {"name": "today", "parameters": {"type": "object"}}},
+        {"config.json": {"name": "today"}, "handler.py": {}},
+    ],
+)
+def test_a_hosted_skills_files_are_sent_to_reach_host(reach, tmp_path, files):
+    (folder := tmp_path / "tools" / "today").mkdir(parents=True)
+    for name, body in files.items():
+        (folder / name).write_text(json.dumps(body), "utf-8-sig")
+    for path in (tmp_path, folder, first := folder / next(iter(files))):
+        error = reach("apply", "-f", path, "--dry-run", status=1).err
+        assert error.count("\n") == 1
+        assert f"{first}: " in error
+        assert "`reach host DIR`" in error
+
+
+def test_documents_are_applied_whatever_their_file_is_called_or_lies_beside(reach, tmp_path):
+    (tmp_path / "config.json").write_text('{"route": {"name": "named", "target_skill": "x"}}')
+    (folder := tmp_path / "count").mkdir()
+    (folder / "skill.yaml").write_text("name: beside")
+    (folder / "handler.py").touch()
+    changes = reach("apply", "-f", tmp_path, "--dry-run", "--json").json
+    assert {change["name"] for change in changes} == {"named", "beside"}
+
+
 def test_json_on_stdin_is_read_as_from_a_file(reach):
     route = {"name": "piped", "target_skill": "x", "description": "🚀"}
     piped = json.dumps({"route": route}, indent="\t").encode("utf-8-sig")

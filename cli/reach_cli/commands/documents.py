@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +11,12 @@ import yaml
 
 from agentreach.v1 import common_pb2, registry_pb2
 from agentreach.wire import jsontext
+from agentreach.wire.errors import ReachError
 from reach_cli import options
 from reach_cli.connection import connect
 from reach_cli.output import print_json, status
 from reach_cli.terminal import Styled, note, say
-from reach_model.files import load_documents, parse_documents
+from reach_model.files import document_files, load_documents, parse_documents, read_text
 from reach_model.plain import plain
 
 _JSON_START = re.compile(r'[\s\[]*\{\s*"')
@@ -70,7 +72,24 @@ def _read(path: str) -> list[common_pb2.Document]:
     if not path:
         # Path("") is the current folder, which an unset shell variable should not apply.
         raise options.invalid("-f needs a file, a folder or -")
+    if hosted := next(filter(_is_hosted, document_files(Path(path))), None):
+        message = (
+            f"{hosted}: this is a hosted skill's file, which is served and not applied; run "
+            "`reach host DIR` on the folder of skills, and keep routes and policies outside it"
+        )
+        raise ReachError("INVALID_DOCUMENT", message)
     return load_documents(Path(path))
+
+
+def _is_hosted(file: Path) -> bool:
+    """By its name, and by a handler beside it or a field that no document has."""
+    if file.name.lower() not in ("config.json", "callable.json"):
+        return False
+    with suppress(ReachError):  # Loading it says what is wrong, and where.
+        body = jsontext.loads(read_text(file).removeprefix("\ufeff"))
+        if isinstance(body, dict) and body.keys() & {"enabled", "function", "parameters"}:
+            return True
+    return file.with_name("handler.py").exists()
 
 
 def _verb(change: registry_pb2.DocumentChange) -> str:

@@ -100,7 +100,7 @@ class _Memory(Struct):
 
 def decide(plan: Plan, call: Call) -> Decision:
     try:
-        payload = _read_payload(plan, call)
+        payload = _read_payload(call) if plan.reads_payload else None
     except ReachError as error:
         return _refuse(error, "")
     decision = _decide(plan, call, payload, None)
@@ -113,7 +113,7 @@ def explain(plan: Plan, call: Call) -> router_pb2.PreviewResponse:
     """An empty `payload_json` is not validated, and conditions see an empty object."""
     trace = Trace(plan, call.caller.subject)
     try:
-        payload = _read_payload(plan, call)
+        payload = _read_payload(call) if plan.reads_payload else None
     except ReachError as error:
         return trace.refused(error, "")
     decision = _decide(plan, call, payload, trace)
@@ -159,8 +159,8 @@ def _restarting(
     return plan.departed[0][1] if plan.departed and not plan.offers else None
 
 
-def _read_payload(plan: Plan, call: Call) -> Any:
-    return loads_unambiguous(call.payload_json or "{}", "payload") if plan.reads_payload else None
+def _read_payload(call: Call) -> Any:
+    return loads_unambiguous(call.payload_json or "{}", "payload")
 
 
 def _decide(plan: Plan, call: Call, payload: Any, trace: Trace | None) -> Decision:

@@ -82,6 +82,24 @@ def test_text_that_is_not_json_is_refused(text):
 
 
 @pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (r'"\ud800"', r"\\ud800 is half of a surrogate pair"),
+        (r'{"a": "\\\uD83D."}', r"\\uD83D is half"),
+        (r'["\ud83d\ude00", "\udc00", "and more"]', r"\\udc00 is half"),
+        (r'{"\ud800\u0041": 1}', r"\\ud800 is half"),
+        (r'["\\ud800"', "truncated"),
+        (r'["\ud83d\ude00"', "truncated"),
+        (r'"\ud83d\ude', "truncated"),
+    ],
+)
+def test_half_a_surrogate_pair_is_told_from_text_that_was_cut_off(text, cause):
+    for read in (jsontext.check, jsontext.loads):
+        with refused("INVALID_ARGUMENT", cause):
+            read(text, "payload")
+
+
+@pytest.mark.parametrize(
     "text", ['{"b":1e400}', "[-1e400]", "9" * 5000], ids=["big", "low", "long"]
 )
 def test_a_number_that_could_not_be_read_later_is_refused_now(text):

@@ -12,6 +12,10 @@ from agentreach.wire.limits import MAX_JSON_DEPTH
 
 _decode = msgspec.json.Decoder().decode
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+# Skips plain text, whole pairs and other escapes, to an escape in a string that is not cut off.
+_HALF_PAIR = re.compile(
+    r'(?is)(?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).)*+(\\u[0-9a-f]{4})[^"]*+"'
+)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
@@ -48,7 +52,7 @@ def loads(text: str, what: str = "value") -> Any:
     try:
         return _decode(text)
     except (ValueError, RecursionError) as error:
-        raise _malformed(what, error) from None
+        raise _malformed(what, text, error) from None
 
 
 def check(text: str, what: str) -> Any:
@@ -56,7 +60,7 @@ def check(text: str, what: str) -> Any:
     try:
         value = _decode(text)
     except ValueError as error:
-        raise _malformed(what, error) from None
+        raise _malformed(what, text, error) from None
     except RecursionError:
         raise _too_deep(what) from None
     # Only now: on text with an unclosed string, finding the strings takes quadratic time.
@@ -67,9 +71,15 @@ def check(text: str, what: str) -> Any:
     return value
 
 
+def fault_in(text: str, error: Exception) -> str:
+    """Why msgspec refused the text. Near the end, it takes half a pair for text that is cut off."""
+    half = _HALF_PAIR.match(text)
+    return f"{half[1]} is half of a surrogate pair, not a character" if half else str(error)
+
+
 def _too_deep(what: str) -> ReachError:
     return ReachError("TOO_LARGE", f"the {what} is nested over {MAX_JSON_DEPTH} levels deep")
 
 
-def _malformed(what: str, error: Exception) -> ReachError:
-    return ReachError("INVALID_ARGUMENT", f"the {what} is not valid JSON: {error}")
+def _malformed(what: str, text: str, error: Exception) -> ReachError:
+    return ReachError("INVALID_ARGUMENT", f"the {what} is not valid JSON: {fault_in(text, error)}")

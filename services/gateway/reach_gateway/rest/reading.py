@@ -9,6 +9,7 @@ import msgspec
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 
+from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
 
 Members = dict[str, msgspec.Raw]
@@ -52,7 +53,8 @@ def members_of(text: str | msgspec.Raw, what: str = "the body") -> Members:
     try:
         return _members(text)
     except (ValueError, RecursionError) as error:
-        raise _invalid(what, error) from None
+        cause = jsontext.fault_in(text, error) if isinstance(text, str) else error
+        raise _invalid(what, cause) from None
 
 
 def items_of(array: msgspec.Raw, what: str) -> list[msgspec.Raw]:

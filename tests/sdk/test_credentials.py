@@ -55,8 +55,10 @@ def test_the_files_of_a_dead_dev_mesh_are_ignored(dev_lock):
     dev_lock.close()
     with refused("UNAVAILABLE", "start one with `reach dev`"):
         Agent("a").connect()
-    with refused("UNAUTHENTICATED"):
+    with refused("UNAVAILABLE", "`reach dev` at 127.0.0.1:7700 is not running"):
         target.token()
+    with refused("UNAUTHENTICATED", "no token"):
+        find_target("127.0.0.1:7700").token()
 
 
 def test_tokens_are_looked_for_in_order(dev_lock, tmp_path, monkeypatch):

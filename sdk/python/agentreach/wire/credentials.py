@@ -52,7 +52,8 @@ def find_target(address: str | None = None, token: str | None = None) -> Target:
     if address.lower().startswith(("http://", "https://")):
         address, needs_tls = _ask_gateway(address)
     tls = _tls_for(address) or (Tls() if needs_tls else None)
-    return Target(address, tls, partial(_find_token, address, token))
+    was_dev = _is_at(_live_dev(), address)
+    return Target(address, tls, partial(_find_token, address, token, was_dev=was_dev))
 
 
 def dev_dir() -> Path:
@@ -150,11 +151,11 @@ def _ask_gateway(url: str) -> tuple[str, bool]:
     return address, needs_tls
 
 
-def _find_token(address: str, given: str | None) -> str:
+def _find_token(address: str, given: str | None, *, was_dev: bool) -> str:
     if given is not None:
         return _checked(given, "the token")
     dev = _live_dev()
-    is_dev = bool(dev) and _host_and_port(dev["REACH_ADDRESS"]) == _host_and_port(address)
+    is_dev = _is_at(dev, address)
     # A shell that has sourced the dev mesh's `env` may go on to name another mesh.
     if (token := _variable("REACH_TOKEN")) and (is_dev or token != dev.get("REACH_TOKEN")):
         return _checked(token, "REACH_TOKEN")
@@ -163,11 +164,17 @@ def _find_token(address: str, given: str | None) -> str:
         return _checked(read_token(path), f"the token file {path}")
     if is_dev:
         return dev["REACH_TOKEN"]
+    if was_dev:
+        raise ReachError("UNAVAILABLE", f"`reach dev` at {address} is not running", retryable=True)
     raise ReachError(
         "UNAUTHENTICATED",
         f"no token for the mesh at {address}, and it is not a running `reach dev`; "
         "set REACH_TOKEN or REACH_TOKEN_FILE, or run `reach login`",
     )
+
+
+def _is_at(dev: dict[str, str], address: str) -> bool:
+    return bool(dev) and _host_and_port(dev["REACH_ADDRESS"]) == _host_and_port(address)
 
 
 def _checked(token: str, source: str) -> str:

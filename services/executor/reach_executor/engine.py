@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -64,6 +65,8 @@ class Engine:
         # What one input sets off in other tasks is committed with it.
         self._group: list[Write] | None = None
         self._group_bytes = 0
+        # Notices by the task that they are about, while that may still be dropped.
+        self._early_notices: dict[str, list[Live]] = {}
         self.slots = Slots(fleet)
         self.live: dict[str, Live] = {}
         self.stopped = False
@@ -131,7 +134,7 @@ class Engine:
             if task.part:
                 self.chains.ended(live, change)
             if change.notify_scheduler:
-                self._notify(notices.of_failure(task, new_id(), change.now_us))
+                self._notify(live, notices.of_failure(task, new_id(), change.now_us))
             return
         self._arm(live)
         if task.past is not before.past:
@@ -152,7 +155,7 @@ class Engine:
             and is_news
             and self.scheduler.is_offered(notices.APPROVAL_SKILL)
         ):
-            self._notify(notices.of_approval(live.task, wait, new_id(), now_us))
+            self._notify(live, notices.of_approval(live.task, wait, new_id(), now_us))
 
     def _follow_children(self, parent: Live, *, waits_changed: bool = False) -> None:
         if parent.task.ended_at_us:
@@ -170,8 +173,11 @@ class Engine:
             waits = (wait for child in children for wait in child.task.waits)
             self.apply(parent, inputs.WaitsBelow(tuple(islice(waits, MAX_WAITS_SHOWN))))
 
-    def _notify(self, notice: Task) -> None:
+    def _notify(self, about: Live, notice: Task) -> None:
         self.add(live := Live(notice))
+        if about.committed is None:
+            self._early_notices.setdefault(about.task.id, []).append(live)
+            self._journal.put(partial(self._early_notices.pop, about.task.id, None))
         self.scheduler.place(live)
 
     def _release(self, live: Live) -> None:
@@ -261,6 +267,9 @@ class Engine:
     def _drop(self, live: Live, why: ReachError | None) -> None:
         """Undoes a task that was never stored."""
         del self.live[live.task.id]
+        # They may be stored already, but none has been sent.
+        for notice in self._early_notices.pop(live.task.id, ()):
+            self.apply(notice, inputs.Cancel("the call that it is about did not become a task"))
         self.slots.update(live, dropped=True)
         self.scheduler.withdraw(live)
         self.scheduler.pump_soon()

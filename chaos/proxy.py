@@ -3,6 +3,7 @@
 import random
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Self
 
 LOOPBACK = "127.0.0.1"
 READ_BYTES = 256 * 1024
+SLOW_READ_BYTES = 4 * 1024
 _COMMIT = b"COMMIT\0"  # as a PostgreSQL client sends it
 
 
@@ -37,6 +39,9 @@ class Proxy:
         self._flowing = threading.Event()
         self._flowing.set()
         self._commit_to_lose: list[threading.Event] = []
+        self.bits_per_s = 0  # each way, for all connections together; 0: no limit
+        self.ended = 0  # connections
+        self._upward, self._downward = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._accept, daemon=True).start()
@@ -104,6 +109,7 @@ class Proxy:
                 self._pump(connection, client, server)
                 replies.join()
                 self._connections.discard(connection)
+                self.ended += 1
 
     def _dial(self) -> socket.socket | None:
         upstreams = self.upstreams
@@ -115,8 +121,11 @@ class Proxy:
     def _pump(self, connection: _Connection, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(READ_BYTES):
+            while data := source.recv(SLOW_READ_BYTES if self.bits_per_s else READ_BYTES):
                 self._flowing.wait()
+                if rate := self.bits_per_s:
+                    with self._upward if source is connection.client else self._downward:
+                        time.sleep(8 * len(data) / rate)
                 if source is connection.server and connection.losing_reply:
                     connection.losing_reply.set()
                     break

@@ -15,6 +15,7 @@ from agentreach.v1.router_pb2_grpc import RouterServiceStub
 from agentreach.wire.channels import Metadata, bearer, open_channel
 from agentreach.wire.credentials import Target, find_target
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import PAYLOAD_TIMEOUT_S
 from agentreach.wire.status import reach_errors
 from reach_model.identity import Caller
 
@@ -47,7 +48,7 @@ class Mesh:
         self,
         method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
         request: Request,
-        timeout: float = RPC_TIMEOUT_S,
+        timeout: float = PAYLOAD_TIMEOUT_S,
     ) -> Response:
         with reach_errors():
             return await method(request, metadata=self.metadata, timeout=timeout)

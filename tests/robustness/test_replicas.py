@@ -49,8 +49,8 @@ def test_an_agent_behind_one_proxy_calls_and_serves_tasks_of_every_executor(mesh
                     task_id = client.Submit(skill=outer).task.task_id
                     served = client.GetTask(task_id=task_id, wait_ms=50_000).task
                 assert (served.agent_id, served.output_json) == (laptop.agent_id, '"from inside"')
-            # Everything that it has travels on this one connection.
-            assert door.cut() == 1
+            # Its heartbeats travel on one connection, and all its streams on another.
+            assert door.cut() == 2
         laptop.close()
 
 

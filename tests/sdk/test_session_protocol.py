@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from agent_reach_sdk import _link
+from agent_reach_sdk import _link, _session
 from agentreach.wire import retry
 from agentreach.wire.channels import REPLICA_HEADER
 from agentreach.wire.errors import ReachError
@@ -154,6 +154,26 @@ async def test_a_replaced_token_file_is_taken_up(scripted, tmp_path, monkeypatch
         path.write_text("worker:new\n")
         stream = await soon(scripted.attachments.get())
     assert stream.metadata["authorization"] == "Bearer worker:new"
+
+
+async def test_a_large_call_that_outlives_every_stream_is_not_resent_for_ever(
+    scripted, monkeypatch
+):
+    monkeypatch.setattr(_session, "STEADY_AFTER_S", 0)
+    async with scripted.agent(outage_timeout=0.5) as agent:
+        small = asyncio.create_task(agent.invoke_skill("work"))
+        large = asyncio.create_task(agent.invoke_skill("work", "x" * _session.LARGE_BYTES))
+        for _ in range(100):
+            session = await soon(scripted.sessions.get())
+            command = await session.next()
+            if large.done():
+                break
+            await asyncio.sleep(0.1)
+            session.cut()
+        with refused("UNAVAILABLE", "may have been accepted"):
+            large.result()
+        session.send(replies=[{"id": command.id, "task": DONE}])
+        await soon(small)
 
 
 async def test_closing_ends_the_calls_that_wait(scripted):

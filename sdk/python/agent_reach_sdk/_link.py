@@ -8,9 +8,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from agent_reach_sdk._line import Line
 from agentreach.v1 import registry_pb2
@@ -18,12 +19,16 @@ from agentreach.v1.registry_pb2_grpc import RegistryServiceStub
 from agentreach.wire.channels import REPLICA_HEADER, Metadata, bearer, open_channel
 from agentreach.wire.credentials import Target, is_loopback
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import PAYLOAD_TIMEOUT_S, SLOWEST_LINK_BYTES_PER_S
 from agentreach.wire.retry import DICE, is_outage, through_outages
 from agentreach.wire.status import reach_errors
 from agentreach.wire.transfers import Transfers
 
 Response = TypeVar("Response")
 Rpc = Callable[[grpc.aio.Channel], grpc.aio.UnaryUnaryMultiCallable[Any, Response]]
+# Each has its own connection to an address, opened when first used. On a slow link a heartbeat
+# would otherwise wait behind a payload until its lease ran out, and a call behind a file.
+Traffic = Literal["registry", "streams", "occasional"]
 
 RPC_TIMEOUT_S = 5.0
 CONNECT_PATIENCE_S = 1.0
@@ -71,9 +76,9 @@ class Link:
         self._heartbeat_s = heartbeat_s
         self._poll_s = min(heartbeat_s, POLL_S)
         self._registries = [target.address]
-        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._channels: dict[tuple[str, Traffic], grpc.aio.Channel] = {}
         self._server_names: dict[str, str] = {}  # address to the name in the certificate there
-        self._unused_since: dict[str, float] = {}
+        self._unused_since: dict[tuple[str, Traffic], float] = {}
         self._token = self._given_token = ""
         self._renew_at = math.inf
         self._token_doubted = False
@@ -98,10 +103,11 @@ class Link:
             await channel.close()
 
     async def call(
-        self, rpc: Rpc[Response], request: object, timeout: float = RPC_TIMEOUT_S, token: str = ""
+        self, rpc: Rpc[Response], request: Message, timeout: float = RPC_TIMEOUT_S, token: str = ""
     ) -> Response:
         """One unary call to a registry, or through it to another service."""
         address = self._registry()
+        timeout += request.ByteSize() / SLOWEST_LINK_BYTES_PER_S
         with self._trying(address):
             method = rpc(self._channel(address))
             return await method(request, metadata=bearer(token or self._token), timeout=timeout)
@@ -144,7 +150,7 @@ class Link:
     async def call_executor(self, rpc: Rpc[Response], request: object) -> Response:
         async def once() -> Response:
             async with self.dial() as (channel, metadata):
-                return await rpc(channel)(request, metadata=metadata, timeout=RPC_TIMEOUT_S)
+                return await rpc(channel)(request, metadata=metadata, timeout=PAYLOAD_TIMEOUT_S)
 
         return await self.patiently(once)
 
@@ -155,7 +161,7 @@ class Link:
     @asynccontextmanager
     async def dial(self) -> AsyncIterator[tuple[grpc.aio.Channel, Metadata]]:
         """One try at any executor. The next avoids it if it could not be reached."""
-        way = await self.way(self.pick())
+        way = await self.way(self.pick(), "occasional")
         try:
             with reach_errors():
                 yield way.channel, way.metadata
@@ -181,18 +187,21 @@ class Link:
             return min(self.executors, key=self._failed_at.__getitem__)
         return preferred if preferred in sound else DICE.choice(sound)
 
-    async def way(self, executor: str) -> Way:
+    async def way(self, executor: str, traffic: Traffic = "streams") -> Way:
         """Straight to the executor if it can be reached, else through the registry's relay."""
         if self._token_doubted:
             self._token_doubted = False
             with suppress(ReachError):
                 await self._refresh_token()
-        if self._may_dial(executor) and await _connects(channel := self._channel(executor)):
-            return Way(executor, channel, bearer(self._token), self._token, direct=True)
+        if self._may_dial(executor):
+            channel = self._channel(executor, traffic)
+            if await _connects(channel):
+                return Way(executor, channel, bearer(self._token), self._token, direct=True)
         if executor not in self.executors:
             raise ReachError("UNAVAILABLE", f"the executor at {executor} is gone", retryable=True)
         metadata = (*bearer(self._token), (REPLICA_HEADER, self.executors[executor]))
-        return Way(executor, self._channel(self._registry()), metadata, self._token, direct=False)
+        relay = self._channel(self._registry(), traffic)
+        return Way(executor, relay, metadata, self._token, direct=False)
 
     def outdated(self, way: Way) -> bool:
         """Whether a stream should be opened again, with a new token or without the relay."""
@@ -200,7 +209,7 @@ class Link:
             return True
         if way.direct or not self._may_dial(way.executor):
             return False
-        return self._channel(way.executor).get_state(try_to_connect=True) is _READY
+        return self._channel(way.executor, "streams").get_state(try_to_connect=True) is _READY
 
     def failed(self, way: Way, error: ReachError) -> None:
         self._failed_at[way.executor] = time.monotonic()
@@ -241,13 +250,13 @@ class Link:
         # Not at once: closing a channel raises CancelledError in whoever has a call on it.
         now = time.monotonic()
         self._unused_since = {
-            address: self._unused_since.get(address, now)
-            for address, channel in self._channels.items()
-            if address not in wanted and channel.get_state() is not _READY
+            key: self._unused_since.get(key, now)
+            for key, channel in self._channels.items()
+            if key[0] not in wanted and channel.get_state() is not _READY
         }
-        for address, since in self._unused_since.items():
-            if now - since > 2 * RPC_TIMEOUT_S and address in self._channels:
-                await self._channels.pop(address).close()
+        for key, since in self._unused_since.items():
+            if now - since > 2 * RPC_TIMEOUT_S and key in self._channels:
+                await self._channels.pop(key).close()
 
     async def _refresh_token(self) -> None:
         given = self._target.token()
@@ -329,11 +338,11 @@ class Link:
         reachable = _on_loopback(self._target.address) or not _on_loopback(address)
         return reachable and self._refused_directly.get(address) != self._token
 
-    def _channel(self, address: str) -> grpc.aio.Channel:
-        if address not in self._channels:
+    def _channel(self, address: str, traffic: Traffic = "registry") -> grpc.aio.Channel:
+        if (address, traffic) not in self._channels:
             tls, name = self._target.tls_for(address), self._server_names.get(address, "")
-            self._channels[address] = open_channel(address, tls, name)
-        return self._channels[address]
+            self._channels[address, traffic] = open_channel(address, tls, name)
+        return self._channels[address, traffic]
 
 
 async def stop(*tasks: asyncio.Task[Any] | None) -> None:

@@ -15,10 +15,13 @@ from agentreach.v1.executor_pb2 import (
 )
 from agentreach.v1.executor_pb2_grpc import ExecutorServiceStub
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import KIB
 from agentreach.wire.retry import DICE, is_outage, keep_running
 
 RESEND_AFTER_S = 0.25  # when the executor itself answers that the mesh is away
 STEADY_AFTER_S = 5.0  # a stream that lasted this long ends an outage
+# But not for a command this large: on too slow a link, it is what breaks each stream.
+LARGE_BYTES = 256 * KIB
 
 # Its refusal proves that the stream works before any call is entrusted to it.
 _PROBE = Command(id=0, get=GetTaskRequest())
@@ -74,7 +77,11 @@ class Session:
                 self._stream, self._trying, self.executor = None, None, ""
                 self._maybe_arrived = set(self._pending)
                 if time.monotonic() - self._opened_at > STEADY_AFTER_S:
-                    self._troubled_since.clear()
+                    self._troubled_since = {
+                        number: since
+                        for number, since in self._troubled_since.items()
+                        if self._pending[number][1] >= LARGE_BYTES
+                    }
 
     async def _connect(self) -> Stream[Command]:
         self._trying = way = await self._link.way(self._link.pick(self._preferred))

@@ -6,15 +6,16 @@ from pathlib import Path
 import grpc
 
 from agentreach.wire.errors import ReachError
-from agentreach.wire.limits import MAX_MESSAGE_BYTES, MIB
+from agentreach.wire.limits import KIB, MAX_MESSAGE_BYTES
 
 Metadata = tuple[tuple[str, str], ...]
 
 # Names the replica that the registry should relay a call to.
 REPLICA_HEADER = "reach-replica"
 
-# As much as Linux lets a TCP connection have in flight by default.
-_WINDOW_BYTES = 4 * MIB
+# A sender that hears nothing pings, and on a slow link the ping times out behind its own data.
+# A receiver speaks after each half of this window. gRPC adds up to 1 MiB for a large message.
+_WINDOW_BYTES = 256 * KIB
 
 _BOTH_ENDS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -30,6 +30,9 @@ MAX_SYNC_WAIT_MS = 10_000
 MAX_POLL_WAIT_MS = 60_000
 MAX_QUERY_CHARS = 4000
 MAX_TOP_K = 100
+SLOWEST_LINK_BYTES_PER_S = 1_000_000 // 8
+# For a unary call that may carry a payload or an output. Pings find a frozen peer much sooner.
+PAYLOAD_TIMEOUT_S = 45 + MAX_PAYLOAD_BYTES // SLOWEST_LINK_BYTES_PER_S
 
 DEFAULT_TIMEOUT_MS = 15 * 60 * 1000
 DEFAULT_TOP_K = 5

@@ -57,21 +57,24 @@ def wrong_rollback(history: History, tasks: Mapping[str, StoredTask]) -> Iterato
 
 
 def early_compensation(history: History, tasks: Mapping[str, StoredTask]) -> Iterator[str]:
-    spans = {(span.task_id, span.attempt): span for span in history.spans}
+    spans: dict[str, list[Span]] = defaultdict(list)
+    for span in history.spans:
+        spans[span.task_id].append(span)
 
-    def overtakes(task: StoredTask | None, earlier: StoredTask | None) -> bool:
-        own, other = (_span_of(each, spans) for each in (task, earlier))
-        return own is not None and other is not None and own.start < other.end
+    def every_attempt(task: StoredTask | None) -> list[Span]:
+        return spans[task.id] if task else []
+
+    def last_attempt(task: StoredTask | None) -> list[Span]:
+        return [span for span in spans[task.id] if span.attempt == task.attempt] if task else []
+
+    def overtakes(task: StoredTask | None, earlier: list[Span]) -> bool:
+        return any(own.start < other.end for own in every_attempt(task) for other in earlier)
 
     for chain, parts in _chains(history):
         for write, undoing in UNDONE_BY.items():
             undo = parts.get(undoing)
-            if overtakes(undo, parts.get(write)):
+            if overtakes(undo, every_attempt(parts.get(write))):
                 yield f"chain {chain.id} began {undoing} before {write} had stopped"
             for need in CHAINS[chain.skill][write]:
-                if _succeeded(undo) and overtakes(parts.get(UNDONE_BY[need]), undo):
+                if _succeeded(undo) and overtakes(parts.get(UNDONE_BY[need]), last_attempt(undo)):
                     yield f"chain {chain.id} undid {need} before {write}"
-
-
-def _span_of(task: StoredTask | None, spans: Mapping[tuple[str, int], Span]) -> Span | None:
-    return spans.get((task.id, task.attempt)) if task else None

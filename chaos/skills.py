@@ -35,7 +35,7 @@ SKILLS = {
     "delegate": Skill("write", idempotent=True, calls="charge"),
     "migrate": Skill("write", limit=1),
     "mail": Skill("write", limit=3, at_endpoint=True),
-    "hold": Skill("write"),
+    "hold": Skill("write", idempotent=True),
     "seat": Skill("write"),
     "room": Skill("write"),
     "release": Skill("write", idempotent=True),

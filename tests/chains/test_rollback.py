@@ -197,3 +197,74 @@ def test_a_timeout_is_compensated_when_the_sdk_reports_that_the_handler_ended(ki
     release.set()
     task.rollback().wait_result(30)
     assert kit.calls[1:] == [("stopping", {}), ("refund", {"order": 7})]
+
+
+@pytest.fixture
+def retried(kit):
+    """`retried(skill)` gives a function that lets its second attempt overtake its first."""
+
+    def offer(skill, **fields):
+        declared = [{"name": kit.named(skill), "idempotent": True, "timeout_ms": 1_500, **fields}]
+        links = [kit.attach(skills=declared) for _ in range(2)]
+
+        def overtake():
+            slow = until(lambda: next((link for link in links if not link.idle()), None))
+            [quick] = (link for link in links if link is not slow)
+            first = slow.next()
+            quick.finish(quick.next(), {"id": "second"})
+            return slow, first
+
+        return overtake
+
+    return offer
+
+
+def waits_for(kit, task_id, attempt):
+    """Whether the task comes to ask a person about that attempt, rather than end."""
+    task = kit.user.get_task(task_id)
+    until(lambda: task.refresh().approvals or task.status in ("succeeded", "failed"))
+    return any(attempt.task_id in approval.reason for approval in task.approvals)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("stop", [{"stopped": True}, {"output_json": '{"id": "first"}'}])
+def test_a_write_that_succeeded_is_compensated_only_once_its_earlier_attempts_have_stopped(
+    kit, broken, retried, nested, stop
+):
+    overtake = retried("@put")
+    kit.chain("@put", name="@inner")
+    step = {"skill": "@inner" if nested else "@put", "name": "put", "compensate": "@refund"}
+    kit.chain(step, {"skill": "@ship", "after": ["put"]})
+    task = kit.start()
+    slow, first = overtake()
+    rollback = finished(task).rollback()
+    assert waits_for(kit, rollback.task_id, first)
+    assert (task.outcome_unknown, kit.called) == (False, ["ship"])
+    slow.report(first, **stop)
+    assert steps_of(rollback.wait_result(30), "undone") == ["put"]
+    assert kit.calls[1:] == [("refund", {"id": "second"})]
+
+
+def test_a_resume_does_not_wait_for_earlier_attempts_of_a_step_that_stands(kit, broken, retried):
+    overtake = retried("@put")
+    kit.sequence("@put", "@ship")
+    task = kit.start()
+    overtake()
+    finished(task)
+    broken.clear()
+    assert task.resume().wait_result(30) == "shipped"
+
+
+def test_a_resume_waits_for_earlier_attempts_of_a_compensation(kit, broken, retried):
+    overtake = retried("@erase")
+    kit.chain({"skill": "@mail", "compensate": "@erase"}, {"skill": "@ship", "after": ["mail"]})
+    task = kit.run()
+    slow, first = overtake()
+    task.rollback().wait_result(30)
+    broken.clear()
+    resumed = kit.submit(skill="", resume_task_id=task.task_id)
+    assert waits_for(kit, resumed.task_id, first)
+    assert kit.called == ["mail", "ship"]
+    slow.report(first, stopped=True)
+    assert kit.ended(resumed).output_json == '"shipped"'
+    assert kit.called == ["mail", "ship"] * 2

@@ -122,6 +122,12 @@ def chain(parts, without=(), **outcomes):
     return lambda h: add_chain(h, [part for part in parts if part not in without], **outcomes)
 
 
+def let_a_replaced_attempt_run_on(history):
+    add_chain(history, UNDONE)
+    hold = next(task for task in history.tasks if task.skill == "hold")
+    history.spans.append(Span(hold.id, hold.attempt - 1, 0, 100))
+
+
 NOT_RUN = Outcome("failed", reason="NO_PROVIDER")
 DOUBTED = replace(DECLINED, unknown=True)
 NOT_UNDONE = {skills.ROLLBACK: Outcome("failed", reason="ROLLBACK_FAILED")}
@@ -145,6 +151,7 @@ PLANTED = {
     },
     "early_compensation": {
         "a write is undone while it runs": chain(["hold", "vacate", *UNDONE[1:4], *UNDONE[5:]]),
+        "a write is undone while an earlier attempt runs": let_a_replaced_attempt_run_on,
         "the first step is undone first": chain([*UNDONE[:4], *reversed(UNDONE[4:])]),
     },
     "lost": {

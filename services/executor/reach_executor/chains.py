@@ -163,7 +163,7 @@ class Chains:
             return
         effects = run.effects()
         task.secret_fields = tuple(run.secret_fields)
-        task.may_have_written = any(effect.unsettled for effect in effects)
+        task.may_have_written = any(effect.in_doubt for effect in effects)
         # A step's effects are undone by the outermost chain, in order with all the others.
         is_outermost = not part.step and part.flow_json != ROLLBACK_FLOW
         rollback_id = self._roll_back(change, effects) if failed and is_outermost else ""

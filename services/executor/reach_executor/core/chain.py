@@ -69,7 +69,7 @@ class ChainRun(Run):
         self._carried = {effect.key: effect for effect in task.carried}
         self._in_doubt: dict[str, Effect] = {}
         for effect in task.carried:
-            if effect.unsettled:
+            if effect.in_doubt:
                 wanted = chain_steps.confirmation(effect, "run again")
                 self._in_doubt[wanted.key] = effect
                 self._wanted.append(wanted)

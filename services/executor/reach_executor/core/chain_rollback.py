@@ -95,25 +95,29 @@ class RollbackRun(Run):
             undo = self.ended.get(f"{effect.task_id}~undo")
             if undo is None or (undo.phase != SUCCEEDED and not undo.outcome_unknown):
                 left.append(effect)
-            elif undo.phase != SUCCEEDED and (doubt := chain_steps.effect_of(undo)):
-                # Neither standing nor undone: a resume runs the step again once this has stopped.
-                left.append(replace(doubt, key=effect.key, undo_json=""))
+            elif (doubt := chain_steps.effect_of(undo)) and (
+                undo.phase != SUCCEEDED or doubt.unsettled
+            ):
+                # The undoing may yet land: a resume runs the step again once it has stopped.
+                left.append(replace(doubt, key=effect.key, undo_json="", output_json=""))
         return tuple(left)
 
     def _verdict(self, effect: Effect) -> Failure | bool | None:
         """True if it was undone, why not if that failed, and None while it is open."""
-        for key in (f"{effect.task_id}~stop", f"{effect.task_id}~undo"):
+        stops = (f"{each.task_id}~stop" for each in effect.still_writing)
+        for key in (*stops, f"{effect.task_id}~undo"):
             child = self.ended.get(key)
             if failure := (child.failure if child else self._not_made.get(key)):
                 return failure
         return True if child else None
 
     def _next_call(self, effect: Effect) -> Wanted:
-        if effect.unsettled:
-            confirmation = chain_steps.confirmation(effect, "compensated")
+        for write in effect.still_writing:
+            confirmation = chain_steps.confirmation(write, "compensated")
             if (confirmed := self.ended.get(confirmation.key)) is None:
                 return confirmation
-            effect = replace(effect, output_json=chain_steps.late_output(confirmed))
+            if effect.in_doubt:
+                effect = replace(effect, output_json=chain_steps.late_output(confirmed))
         call = Call.model_validate_json(effect.undo_json)
         return Wanted(
             Kind.COMPENSATION,

@@ -16,8 +16,20 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     ended_at_us: int
     writes: bool
     undo_json: str  # a `Call`, or ""
-    unsettled: tuple[int, ...]  # the attempts that may still be running
+    unsettled: tuple[int, ...]  # the attempts that may still be running, even if a later one won
     secret_fields: tuple[str, ...]
+    # Of a chain that is undone as one: its steps that have such attempts, without their data.
+    unsettled_steps: tuple["Effect", ...] = ()
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether its outcome waits on an attempt that may still be running."""
+        return bool(self.unsettled) and not self.output_json
+
+    @property
+    def still_writing(self) -> tuple["Effect", ...]:
+        """What must have stopped before it is undone."""
+        return (*self.unsettled_steps, self) if self.unsettled else self.unsettled_steps
 
 
 class Ending(Struct, frozen=True, array_like=True, gc=False):

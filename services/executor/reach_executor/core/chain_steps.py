@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agentreach.v1 import common_pb2
 from agentreach.wire import jsontext, limits
@@ -120,6 +121,7 @@ def effect_of(task: Task, undo: Call | None = None, asked_json: str = "") -> Eff
     assert part is not None
     if undo is None and part.compensate:
         undo = Call(skill=part.compensate)
+    steps = task.ending.effects if part.flow_json and task.ending else ()
     return Effect(
         key=part.step.partition("~")[0],
         label=part.label or task.skill,
@@ -131,8 +133,14 @@ def effect_of(task: Task, undo: Call | None = None, asked_json: str = "") -> Eff
         ended_at_us=task.ended_at_us,
         writes=not task.attempt.read_only,
         undo_json=undo.model_dump_json(exclude_unset=True) if undo else "",
-        unsettled=tuple(number for number, _ in task.unsettled) if task.outcome_unknown else (),
+        # A chain's own attempts write nothing.
+        unsettled=() if part.flow_json else tuple(number for number, _ in task.unsettled),
         secret_fields=task.secret_fields,
+        unsettled_steps=tuple(
+            replace(each, payload_json="", output_json="", unsettled_steps=())
+            for step in steps
+            for each in step.still_writing
+        ),
     )
 
 

@@ -5,18 +5,23 @@ import random
 import sqlite3
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
 from agentreach.v1 import audit_pb2
+from agentreach.wire.channels import bearer, open_channel
 from agentreach.wire.errors import ReachError
+from agentreach.wire.limits import MIB
 from reach_executor.core import inputs
 from reach_executor.core.transitions import step
-from reach_executor.store import inbox, owners, queries, schema
+from reach_executor.outbox import Outbox
+from reach_executor.store import inbox, owners, queries, schema, upkeep
 from reach_executor.store.database import TaskDatabase
 from reach_executor.store.writer import Commit, Fenced, Write
 from tests.support.disks import full_disk
+from tests.support.waiting import eventually, running
 from tests.support.writes import accepted
 
 
@@ -157,3 +162,40 @@ async def test_reads_see_the_inbox_while_the_disk_is_full(start, on_disk):
     with full_disk(os.getpid()):
         assert await database.read(partial(queries.unfinished, ids=[task.id])) == [task]
     assert (on_disk(schema.inbox), on_disk(schema.tasks)) == (1, 0)
+
+
+async def test_a_record_in_the_inbox_of_a_full_disk_is_audited_once(start, on_disk, stage):
+    database, mesh = await start("a"), stage.mesh
+    await database.read(owners.everyone)
+    async with open_channel(mesh["audit"].address, None) as channel:
+        metadata = bearer(mesh["executor"].settings["REACH_TOKEN"])
+        view = SimpleNamespace(peers=SimpleNamespace(pick=lambda _: channel), metadata=metadata)
+        outbox = Outbox(database, view, "a", MIB, lambda: True)
+
+        async def note(detail):
+            record = audit_pb2.Record(kind="call", skill=stage.skill, detail=detail)
+            await database.commit(commit := small("a", records=[record]))
+            outbox.added(commit.outbox_bytes)
+
+        await note("before")
+        async with running(outbox.run()):
+            with full_disk(os.getpid()):
+                await eventually(outbox.problem)
+            await note("after")
+            await eventually(lambda: not outbox.backlog_bytes)
+    assert (on_disk(schema.inbox), on_disk(schema.outbox)) == (0, 0)
+    assert [record.detail for record in stage.audited(skill=stage.skill)] == ["before", "after"]
+
+
+async def test_a_pruned_payload_is_nowhere_in_the_file(start, on_disk, tmp_path):
+    database, ids = await start("a"), []
+    for repeats in (1, 100, 1_000):
+        write = accepted(inputs.Cancel("x"), payload_json=f'"{"private" * repeats}"')
+        await database.commit(small("a", write))
+        ids.append(write.change.task.id)
+    assert on_disk(schema.inbox) == len(ids)
+    await database.write(partial(upkeep.prune, ids=ids))
+    await database.write(lambda connection: connection.execute(schema.outbox.delete()))
+    database.close()
+    assert [file.name for file in tmp_path.iterdir()] == ["tasks.db"]
+    assert b"private" not in (tmp_path / "tasks.db").read_bytes()

@@ -15,9 +15,9 @@ from agentreach.v1.audit_pb2_grpc import AuditServiceStub
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import KIB, MIB
 from agentreach.wire.retry import keep_running
+from reach_executor.store.database import TaskDatabase
 from reach_executor.store.schema import outbox
 from reach_server import logs
-from reach_server.sql import Database
 from reach_server.view import RegistryView
 
 # No caller waits for this hop, so it trades a little delay for far fewer commits.
@@ -39,7 +39,7 @@ _SIZE = sa.func.length(outbox.c.batch)
 class Outbox:
     def __init__(
         self,
-        database: Database,
+        database: TaskDatabase,
         view: RegistryView,
         owner: str,
         max_bytes: int,
@@ -96,7 +96,7 @@ class Outbox:
     async def _deliver(self) -> NoReturn:
         while True:
             self._filled.clear()
-            batches, more = await self._database.read(self._oldest)
+            batches, more = await self._database.read_filed(self._oldest)
             if batches:
                 request = audit_pb2.AppendRequest(
                     batches=map(audit_pb2.Batch.FromString, batches.values())

@@ -24,11 +24,15 @@ class TaskDatabase(Database):
             await self.write(commit.run)
 
     async def read(self, query: Callable[[sa.Connection], T]) -> T:
-        if self._inbox.size:
-            try:
-                await self.write(lambda connection: None)
-            except ReachError:
-                return await super().write(partial(self._read_without_disk, query))
+        try:
+            await self._file()
+        except ReachError:
+            return await super().write(partial(self._read_without_disk, query))
+        return await super().read(query)
+
+    async def read_filed(self, query: Callable[[sa.Connection], T]) -> T:
+        """Fails on a full disk. The outbox needs this: its ids differ from filing to filing."""
+        await self._file()
         return await super().read(query)
 
     async def write(self, change: Callable[[sa.Connection], T]) -> T:
@@ -40,6 +44,10 @@ class TaskDatabase(Database):
         result = await super().write(after_filing)
         self._inbox = inbox.Inbox()
         return result
+
+    async def _file(self) -> None:
+        if self._inbox.size:
+            await self.write(lambda connection: None)
 
     @staticmethod
     def _read_without_disk(query: Callable[[sa.Connection], T], connection: sa.Connection) -> T:

@@ -1,5 +1,5 @@
 # One image for every service, the `reach` command and Python agents.
-FROM python:3.12-slim AS build
+FROM python:3.14-slim AS build
 WORKDIR /src
 ENV UV_PROJECT_ENVIRONMENT=/opt/reach UV_PYTHON_DOWNLOADS=never
 RUN pip install --no-cache-dir uv
@@ -9,7 +9,7 @@ RUN uv sync --locked --no-default-groups --all-extras --no-install-project
 COPY . .
 RUN uv sync --locked --no-default-groups --all-extras --no-editable
 
-FROM python:3.12-slim
+FROM python:3.14-slim
 COPY --from=build /opt/reach /opt/reach
 ENV PATH=/opt/reach/bin:$PATH PYTHONUNBUFFERED=1 HOME=/tmp
 USER 10001:10001

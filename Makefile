@@ -11,8 +11,8 @@ $(UV):
 	$(PYTHON) -m venv .tools/uv
 	.tools/uv/bin/pip install --quiet uv
 
-$(READY): pyproject.toml uv.lock | $(UV)
-	$(UV) sync --quiet --locked --all-extras --all-groups --python $(PYTHON)
+$(READY): pyproject.toml uv.lock .python-version | $(UV)
+	$(UV) sync --quiet --locked --all-extras --all-groups
 	touch $@
 
 demo: $(READY)

@@ -64,4 +64,6 @@ def _median(samples: Sequence[Sample], figure: str) -> float:
 def _table(headings: Sequence[str], *rows: Sequence[str]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(headings, *rows, strict=True)]
     lines = (headings, ["-" * width for width in widths], *rows)
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines
+    )

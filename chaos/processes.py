@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
@@ -17,13 +17,11 @@ from reach_cli.local.mesh import LocalMesh
 from reach_cli.local.process import ServiceProcess
 from tools.daemons import Daemon
 
-T = TypeVar("T")
-
 PATIENCE_S = 180.0
 POLL_S = 0.05
 
 
-def wait_for(
+def wait_for[T](
     what: str,
     condition: Callable[[], T | None],
     timeout_s: float = PATIENCE_S,

@@ -35,7 +35,7 @@ class Call:
     """One operation in progress."""
 
     def __init__(
-        self, agent: sdk.AsyncAgent, rivals: "Rivals", operation: Operation, seed: float
+        self, agent: sdk.AsyncAgent, rivals: Rivals, operation: Operation, seed: float
     ) -> None:
         self.operation = operation
         self.kind = KINDS[operation.kind]

@@ -84,7 +84,7 @@ def ask_http(address: str, path: str, post_json: str | None = None) -> bytes | N
             connection.request(method, path, post_json, {"content-type": "application/json"})
             response = connection.getresponse()
             return response.read() if response.status < 300 else None
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             return None
 
 

@@ -19,6 +19,7 @@ ROOT = TOOLS.parent
 _NOT_SOURCES = {"bin", "dist", "gen", "node_modules", "target"}
 # Short runs spend more on optimising than they gain by it.
 _QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+_JAVA = f"java {_QUICK_JVM} @{{}}/options -cp {{}}/target/example.jar"
 _QUICK_BUILDS = {
     "CGO_ENABLED": "0",
     "GOFLAGS": "'-gcflags=all=-N -l -dwarf=false' -ldflags=-w -tags=grpcnotrace -buildvcs=false",
@@ -61,8 +62,8 @@ EXAMPLES = {
         build=(
             f"mvn --batch-mode --quiet -Dmaven.repo.local={shlex.quote(f'{TOOLS}/m2')} compile",
         ),
-        agent=f"java {_QUICK_JVM} -cp {{}}/target/example.jar Counter",
-        caller=f"java {_QUICK_JVM} -cp {{}}/target/example.jar Caller",
+        agent=f"{_JAVA} Counter",
+        caller=f"{_JAVA} Caller",
     ),
 }
 

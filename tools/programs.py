@@ -27,10 +27,8 @@ class Program:
     debian: str = ""
     conda: str = ""
     npm: str = ""
-    # For an npm package of JavaScript: the entry of PROGRAMS that runs it.
-    runtime: str = ""
-    # Its file's name, where that is not the name of its entry.
-    file: str = ""
+    # For an npm package of JavaScript: the script that Node.js runs.
+    script: str = ""
     # Where its Debian package puts it.
     folder: str = "usr/bin"
     # Programs that must be beside it. They tell a server from a client or a shim of that name.
@@ -43,18 +41,19 @@ PROGRAMS = {
     "chromium": Program(debian="chromium", folder="usr/lib/chromium"),
     "etcd": Program(debian="etcd-server", conda="etcd"),
     "etcdctl": Program(debian="etcd-client", conda="etcd", version="version"),
-    "go": Program(conda="go-nocgo>=1.26", version="version"),
+    "go": Program(conda="go-nocgo>=1.27", version="version"),
     "grpcurl": Program(conda="grpcurl"),
-    "javac": Program(conda="openjdk=21", beside=("java",)),
+    "javac": Program(conda="openjdk=25", beside=("java",)),
     "mcp-conformance": Program(
-        npm="@modelcontextprotocol/conformance@0.2.0-alpha.12", runtime="node22", file="conformance"
+        npm="@modelcontextprotocol/conformance@0.2.0-alpha.12", script="conformance"
     ),
     "mcp-server-everything": Program(
-        npm="@modelcontextprotocol/server-everything@2026.8.31", runtime="node", version="stdio"
+        npm="@modelcontextprotocol/server-everything@2026.8.31",
+        script="mcp-server-everything",
+        version="stdio",
     ),
-    "mvn": Program(conda="maven openjdk=21"),
-    "node": Program(conda="nodejs>=20", beside=("npm",)),
-    "node22": Program(conda="nodejs=22", file="node"),
+    "mvn": Program(conda="maven>=3.10 openjdk=25"),
+    "node": Program(conda="nodejs>=26", beside=("npm",)),
     "kube-apiserver": Program(
         conda="--no-deps kubernetes-server=1.34 kubernetes-client=1.34", beside=("kubectl",)
     ),
@@ -159,8 +158,6 @@ def _from_debian(name: str, home: Path) -> None:
 def _from_conda_forge(name: str, home: Path) -> None:
     channel = ("--override-channels", "--channel", "conda-forge")
     _run("micromamba", "create", "--yes", "--prefix", home, *channel, *PROGRAMS[name].conda.split())
-    if file := PROGRAMS[name].file:
-        (home / "bin" / name).symlink_to(file)
 
 
 def _from_npm(name: str, home: Path) -> None:
@@ -168,9 +165,9 @@ def _from_npm(name: str, home: Path) -> None:
     install = ("install", "--prefix", home, "--ignore-scripts", "--no-audit", PROGRAMS[name].npm)
     _run("npm", *install, first_on_path=find("node").parent)
     (home / "bin").mkdir()
-    if runtime := PROGRAMS[name].runtime:
-        node = shlex.quote(str(find(runtime)))
-        script = f"../node_modules/.bin/{PROGRAMS[name].file or name}"
+    if PROGRAMS[name].script:
+        node = shlex.quote(str(find("node")))
+        script = f"../node_modules/.bin/{PROGRAMS[name].script}"
         launcher = home / "bin" / name
         launcher.write_text(f'#!/bin/sh\nexec {node} "$(dirname "$0")/{script}" "$@"\n')
         launcher.chmod(0o755)

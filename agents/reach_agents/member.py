@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Generic, TypeVar
 
 from agent_reach_sdk import AsyncAgent, ReachError
 from agent_reach_sdk._handlers import Handler
@@ -10,10 +9,8 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.credentials import Target
 from agentreach.wire.retry import is_outage
 
-Offer = TypeVar("Offer")
 
-
-class ChangingAgent(AsyncAgent, ABC, Generic[Offer]):
+class ChangingAgent[Offer](AsyncAgent, ABC):
     """`offers` is what the mesh last accepted, by skill name. It is replaced, never changed."""
 
     offers: Mapping[str, Offer] = {}

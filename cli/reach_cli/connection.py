@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -18,9 +18,6 @@ from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import PAYLOAD_TIMEOUT_S
 from agentreach.wire.status import reach_errors
 from reach_model.identity import Caller
-
-Request = TypeVar("Request")
-Response = TypeVar("Response")
 
 RPC_TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 10.0
@@ -44,9 +41,9 @@ class Mesh:
     def metadata(self) -> Metadata:
         return bearer(self._token())
 
-    async def ask(
+    async def ask[Request, Response](
         self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
+        method: grpc.aio.UnaryUnaryMultiCallable[Request, Response],
         request: Request,
         timeout: float = PAYLOAD_TIMEOUT_S,
     ) -> Response:
@@ -76,7 +73,7 @@ class Mesh:
         found = await self.ask(self.registry.Discover, request, CONNECT_TIMEOUT_S)
         return Caller.from_proto(found.caller)
 
-    async def acting_as(self, agent_id: str | None) -> "Mesh":
+    async def acting_as(self, agent_id: str | None) -> Mesh:
         """The same channel under a short-lived token of that agent, without roles."""
         if agent_id is None:
             return self

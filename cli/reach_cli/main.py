@@ -129,7 +129,7 @@ def run(arguments: Sequence[str]) -> int:
         message = message.replace(": Value error, ", ": ", 1)
         note(Styled("error:", "red"), message)
         return error.exit_code
-    except (typer.Abort, KeyboardInterrupt):
+    except typer.Abort, KeyboardInterrupt:
         return INTERRUPTED
 
 

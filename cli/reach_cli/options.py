@@ -74,7 +74,7 @@ def payload_json(option: str | None) -> str:
     except json.JSONDecodeError as error:
         problem = f"{error.msg}, column {error.colno}"
         raise invalid(f"{where}:{error.lineno}: the payload is not valid JSON: {problem}") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass  # Past a limit, which the check below names.
     jsontext.check(text, f"payload in {where}")
     return text.strip()
@@ -119,6 +119,6 @@ def moment_ms(text: str | None, option: str) -> int:
         return now_ms() - duration_ms(text, option, now_ms() - 1)
     try:
         return max(1, round(datetime.fromisoformat(text).timestamp() * 1000))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         message = f"{option} takes an age such as 15m or a time such as 2027-01-31T09:00"
         raise invalid(f"{message}, not {text!r}") from None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @pytest.fixture(scope="session")
-def _reach_services(tmp_path_factory: pytest.TempPathFactory) -> Iterator["LocalMesh"]:
+def _reach_services(tmp_path_factory: pytest.TempPathFactory) -> Iterator[LocalMesh]:
     from reach_cli.local.mesh import WITHOUT_MODEL, LocalMesh
 
     mesh = LocalMesh(tmp_path_factory.mktemp("reach"), settings=WITHOUT_MODEL)
@@ -22,9 +22,7 @@ def _reach_services(tmp_path_factory: pytest.TempPathFactory) -> Iterator["Local
 
 
 @pytest.fixture
-def reach_mesh(
-    _reach_services: "LocalMesh", monkeypatch: pytest.MonkeyPatch
-) -> Iterator["TrialMesh"]:
+def reach_mesh(_reach_services: LocalMesh, monkeypatch: pytest.MonkeyPatch) -> Iterator[TrialMesh]:
     """A throw-away mesh, which `connect()` finds. A test's agents and documents end with it."""
     from reach_cli.local.trial import TrialMesh
 

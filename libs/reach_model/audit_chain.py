@@ -75,7 +75,7 @@ def check_signature(anchor: Anchor, key: PublicKey) -> None:
         Ed25519PublicKey.from_public_bytes(key.ed25519).verify(
             anchor.signature, signed_part(anchor)
         )
-    except (InvalidSignature, ValueError):
+    except InvalidSignature, ValueError:
         raise BrokenChain(0, "the anchor's signature is not valid") from None
 
 
@@ -168,7 +168,7 @@ def _read_header(line: str) -> tuple[Anchor, PublicKey]:
             anchor = json_format.ParseDict(header["anchor"], Anchor())
             return anchor, json_format.ParseDict(header["key"], PublicKey())
         problem = f"it is {name!r} version {version!r}; this release reads version {EXPORT_VERSION}"
-    except (ReachError, TypeError, KeyError, json_format.ParseError):
+    except ReachError, TypeError, KeyError, json_format.ParseError:
         problem = "its first line is not the header that `reach audit export` writes"
     raise ReachError("INVALID_ARGUMENT", f"cannot read the export: {problem}")
 
@@ -177,7 +177,7 @@ def _read_record(line: str) -> Record | None:
     try:
         names = set(jsontext.loads(line))
         record = json_format.Parse(line, Record())
-    except (ReachError, TypeError, json_format.ParseError):
+    except ReachError, TypeError, json_format.ParseError:
         return None
     # Protobuf also takes camelCase, so a line could show readers one value and the check another.
     return record if names <= set(Record.DESCRIPTOR.fields_by_name) else None

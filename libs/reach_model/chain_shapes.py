@@ -13,10 +13,10 @@ class Shape(NamedTuple):
     root: Any = None
     may_be_absent: bool = False
     # For the list that a step with `for_each` gives, whose items have another root.
-    each: "Shape | None" = None
+    each: Shape | None = None
 
     @staticmethod
-    def of(schema_json: str) -> "Shape":
+    def of(schema_json: str) -> Shape:
         schema = jsontext.loads(schema_json or "true")
         return Shape(schema, schema)
 
@@ -43,7 +43,7 @@ class Shape(NamedTuple):
         listed = self.fields or extra is False
         return bool(listed) and not (extra or "patternProperties" in self._only())
 
-    def member(self, name: str | int) -> "Shape":
+    def member(self, name: str | int) -> Shape:
         """Raises ValueError if there can be no such member."""
         schema, types = self._only(), self.types
         if types and ("array" if isinstance(name, int) else "object") not in types:
@@ -60,7 +60,7 @@ class Shape(NamedTuple):
             raise ValueError(unknown("field", name, fields) if fields else "it has no fields")
         return Shape(schema.get("additionalProperties"), self.root, self.may_be_absent)
 
-    def fits(self, wanted: "Shape", depth: int = 5) -> bool:
+    def fits(self, wanted: Shape, depth: int = 5) -> bool:
         """False only if no value but null, or an empty list, could have both shapes."""
         ours, theirs = self.types - {"null"} or self.types, wanted.types
         if "number" in theirs:

@@ -1,7 +1,7 @@
 """Decides a call from its plan: what the caller may find and run, and whose input fits."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -17,8 +17,6 @@ from reach_model.preview import Trace
 from reach_model.strict_json import loads_unambiguous
 from reach_model.traffic import rank, share_of
 from reach_model.versions import in_range, parse_range
-
-T = TypeVar("T")
 
 MEMO_ENTRIES = 16  # askers for a plan, and outcomes for an asker
 MEMO_CONTEXT_CHARS = 512
@@ -211,7 +209,7 @@ def _find_again(plan: Plan, call: Call, payload: Any) -> _Found:
     return found
 
 
-def _remember(memo: dict[Any, T], key: object, value: T) -> T:
+def _remember[T](memo: dict[Any, T], key: object, value: T) -> T:
     if len(memo) >= MEMO_ENTRIES:
         memo.clear()
     memo[key] = value

@@ -144,7 +144,7 @@ class Plan:
         self.memo: dict[object, Any] = {}
 
     @cached_property
-    def departed(self) -> list[tuple[int, "Plan"]]:
+    def departed(self) -> list[tuple[int, Plan]]:
         """For each agent that left: when, and the plan that has it as its one, unready provider."""
         plans = []
         for agent in self._departed:

@@ -29,7 +29,7 @@ def parse_range(text: str) -> NpmSpec:
     bare = _SPACE_AFTER_OPERATOR.sub("", _LEADING_V.sub("", _bounded(text)))
     try:
         return NpmSpec(" ".join(bare.replace(",", " ").split()))
-    except (ValueError, AttributeError):  # The library raises the second for a bad `A - B`.
+    except ValueError, AttributeError:  # The library raises the second for a bad `A - B`.
         raise ValueError(f"{text!r} is not a version range such as ^1.4 or >=1.2 <2") from None
 
 

@@ -40,7 +40,7 @@ class LineError(Exception):
 class Node:
     value: Any
     line: int
-    children: dict[str | int, "Node"] = field(default_factory=dict)
+    children: dict[str | int, Node] = field(default_factory=dict)
     size: int = 1
 
     def line_of(self, location: Location) -> int:

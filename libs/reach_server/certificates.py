@@ -23,7 +23,7 @@ def server_name(cert_file: Path | None, host: str) -> str:
     try:
         certificate = x509.load_pem_x509_certificate(read_secret(cert_file, "certificate file"))
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (ValueError, x509.ExtensionNotFound):
+    except ValueError, x509.ExtensionNotFound:
         message = f"{cert_file} is not a PEM certificate with a subject alternative name"
         raise ReachError("INVALID_ARGUMENT", message) from None
     addresses = names.get_values_for_type(x509.IPAddress)

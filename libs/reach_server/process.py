@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from agentreach.wire.errors import ReachError
 from reach_server import logs
@@ -18,14 +18,13 @@ if sys.platform == "win32":
 else:
     from uvloop import new_event_loop
 
-Settings = TypeVar("Settings", bound=ServiceSettings)
 
 SHUTDOWN_LIMIT_S = 10.0
 # Tasks make many short-lived objects without cycles; the default threshold rescans them often.
 GC_THRESHOLD = 50_000
 
 
-def run_service(
+def run_service[Settings: ServiceSettings](
     name: str,
     settings_type: type[Settings],
     serve: Callable[[Settings], Coroutine[Any, Any, None]],

@@ -14,7 +14,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import message_factory
@@ -31,8 +31,6 @@ from reach_server import logs
 from reach_server.auth import Authenticator
 from reach_server.tokens import invalid_token
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 RPCS = Counter("reach_rpcs", "RPCs that ended, by method and reason.", ["method", "reason"])
@@ -41,7 +39,7 @@ RPCS = Counter("reach_rpcs", "RPCs that ended, by method and reason.", ["method"
 current_token: ContextVar[str] = ContextVar("current_token")
 
 
-class Stream(Generic[Request, Response]):
+class Stream[Request, Response]:
     """The server's end of a two-way stream. Only one write may be in flight."""
 
     def __init__(self, context: grpc.aio.ServicerContext[Request, Response]) -> None:
@@ -75,7 +73,7 @@ class Endpoints:
 
     def _method_handler(
         self, method: MethodDescriptor, serve: Callable[..., Any]
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
+    ) -> grpc.RpcMethodHandler[Any, Any]:
         succeeded = RPCS.labels(method.name, "OK")
         may_wait = "wait_ms" in method.input_type.fields_by_name
 

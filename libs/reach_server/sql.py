@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from alembic import command
@@ -21,7 +21,6 @@ from agentreach.wire.errors import ReachError
 if TYPE_CHECKING:
     import psycopg
 
-T = TypeVar("T")
 
 # Sorts by code point in both databases, which prefix ranges and paging by id rely on.
 Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
@@ -86,7 +85,7 @@ class Database:
 
         await self.write(upgrade)
 
-    async def read(self, query: Callable[[sa.Connection], T]) -> T:
+    async def read[T](self, query: Callable[[sa.Connection], T]) -> T:
         """Runs `query` in a thread. Each statement sees what was committed before it."""
 
         def run() -> T:
@@ -98,7 +97,7 @@ class Database:
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
-    async def write(self, change: Callable[[sa.Connection], T]) -> T:
+    async def write[T](self, change: Callable[[sa.Connection], T]) -> T:
         """Runs `change` in one transaction. After a failure it may or may not be committed."""
         if self.is_sqlite:
             # sqlite3 gives up the GIL at every row, and a thread then waits up to 5 ms to get it
@@ -114,7 +113,7 @@ class Database:
             self._write_connection.close()
         self._engine.dispose()
 
-    def _transact(self, change: Callable[[sa.Connection], T], *, begin: bool = True) -> T:
+    def _transact[T](self, change: Callable[[sa.Connection], T], *, begin: bool = True) -> T:
         """Begins and commits through the driver: SQLAlchemy's own take a sixth of a commit.
 
         Without `begin`, SQLite commits each statement by itself.
@@ -142,7 +141,7 @@ class Database:
 
 
 @lru_cache(maxsize=4)  # A writing connection is replaced, never reopened.
-def _driver(connection: sa.Connection) -> "sqlite3.Connection | psycopg.Connection":
+def _driver(connection: sa.Connection) -> sqlite3.Connection | psycopg.Connection:
     return connection.connection.dbapi_connection  # type: ignore[return-value]
 
 

@@ -21,16 +21,17 @@ ALGORITHM = "EdDSA"
 class SigningKey:
     def __init__(self, private: Ed25519PrivateKey | None = None) -> None:
         self.private = private or Ed25519PrivateKey.generate()
+        self._signer = jwt.Key.load(self.private, ALGORITHM)
         raw = self.private.public_key().public_bytes_raw()
         self.public = registry_pb2.PublicKey(
             key_id=hashlib.sha256(raw).hexdigest()[:16], ed25519=raw
         )
 
     @classmethod
-    def load(cls, path: Path) -> "SigningKey":
+    def load(cls, path: Path) -> SigningKey:
         try:
             private = serialization.load_pem_private_key(read_secret(path, "key file"), None)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             private = None
         if not isinstance(private, Ed25519PrivateKey):
             raise ReachError("INVALID_ARGUMENT", f"{path} is not an Ed25519 private key in PEM")
@@ -44,7 +45,7 @@ class SigningKey:
         )
 
     def sign(self, claims: dict[str, object]) -> str:
-        return jwt.encode(claims, self.private, ALGORITHM, {"kid": self.public.key_id})
+        return jwt.encode(claims, self._signer, headers={"kid": self.public.key_id})
 
 
 def sign_identity(key: SigningKey, caller: Caller) -> str:
@@ -84,8 +85,7 @@ def verify_identity(token: str, keys: Mapping[str, bytes]) -> Caller:
             raise invalid_token("this mesh did not sign it, or its key was retired")
         claims = jwt.decode(
             token,
-            Ed25519PublicKey.from_public_bytes(key),
-            [ALGORITHM],
+            jwt.Key.load(Ed25519PublicKey.from_public_bytes(key), ALGORITHM),
             audience=AUDIENCE,
             issuer=ISSUER,
             options={"verify_iat": False, "verify_exp": False},

@@ -37,7 +37,7 @@ def is_configured() -> bool:
     return bool(_setting("ENDPOINT")) and not (disabled or unwanted)
 
 
-def _otlp_exporter() -> "SpanExporter":
+def _otlp_exporter() -> SpanExporter:
     protocol = _setting("PROTOCOL").lower() or "http/protobuf"
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc

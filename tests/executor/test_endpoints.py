@@ -49,7 +49,10 @@ def test_a_grpc_endpoint_streams_and_can_check_that_the_mesh_is_calling(stage):
 
     keys = {r.dispatch_key.key_id: r.dispatch_key.ed25519 for r in agent.Discover().replicas}
     key = Ed25519PublicKey.from_public_bytes(keys[jwt.get_unverified_header(tokens[0])["kid"]])
-    assert jwt.decode(tokens[0], key, ["EdDSA"], audience=agent.subject)["task_id"] == task.task_id
+    assert (
+        jwt.decode(tokens[0], jwt.Key.load(key, "EdDSA"), audience=agent.subject)["task_id"]
+        == task.task_id
+    )
     with refused("UNAUTHENTICATED"):
         agent.using(tokens[0]).GetTask(task_id=task.task_id)
 

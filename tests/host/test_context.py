@@ -11,7 +11,7 @@ from reach_agents.host.serving import read_folder
 from tests.host.trees import shared, tool, write
 
 WORDS = """
-def execute(args, context):
+def execute(args: Unimported, context):
     yield "two "
     context.emit("three ")
 """

@@ -148,7 +148,9 @@ class Provider(HTTPServer):
     def token(self, key=None, algorithm="ES256", kid="k1", **claims):
         now = int(time.time())
         usual = {"iss": self.name, "aud": "mesh", "sub": "admin", "iat": now, "exp": now + 600}
-        return jwt.encode(usual | claims, key or self.key, algorithm, {"kid": kid})
+        return jwt.encode(
+            usual | claims, jwt.Key.load(key or self.key, algorithm), headers={"kid": kid}
+        )
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def test_declared_fields_win_over_inferred_ones():
 
 def test_arguments_arrive_as_their_hinted_types():
     def handler(
-        at: "Point",
+        at: "Point",  # noqa: UP037
         order: Order,
         days: list[datetime.date],
         count: int,
@@ -129,11 +129,19 @@ def test_a_wrong_declaration_is_refused_where_it_is_written(fields, problem):
         Capability(name="send", **fields)
 
 
+def test_the_context_and_the_result_may_have_hints_that_only_a_checker_can_resolve():
+    def handler(job: sdk.TaskContext, count: int) -> Unimported:  # noqa: F821
+        return job, count
+
+    assert Handler(handler, "skill", {}).call("ctx", '{"count": 2}') == ("ctx", 2)
+    assert json.loads(manifest(handler).input_schema_json)["required"] == ["count"]
+
+
 def test_a_handler_that_could_not_be_called_is_refused():
     def opaque(connection: subprocess.Popen):
         pass
 
-    def unresolved(value: "Missing"):  # noqa: F821
+    def unresolved(value: Missing):  # noqa: F821
         pass
 
     for function, problem in [

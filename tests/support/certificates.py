@@ -21,8 +21,6 @@ def for_loopback(folder, name):
 
 def client_context(tls):
     context = ssl.create_default_context(cafile=tls.ca_file)
-    # The default from Python 3.13 on.
-    context.verify_flags |= ssl.VERIFY_X509_STRICT
     if tls.cert_file:
         context.load_cert_chain(tls.cert_file, tls.key_file)
     return context

@@ -39,7 +39,7 @@ class _Line:
             return end.value
         raise AssertionError("a blocking call was suspended")
 
-    async def request(self, on: "HostedTask | None", method: str, *args: Any, **named: Any) -> Any:
+    async def request(self, on: HostedTask | None, method: str, *args: Any, **named: Any) -> Any:
         frame = {"on": on and on.task_id, "method": method, "args": args, "options": named}
         waiting = self._ask(frame)
         reply = await asyncio.wrap_future(waiting) if self.is_async else waiting.result()
@@ -138,7 +138,7 @@ class HostedContext(dict[str, Any]):
             options["files"] = {name: _source(each) for name, each in with_names(options["files"])}
         return self._line.request(None, method, skill, payload, **options)
 
-    def _stream(self, chunks: Generator[str, None, Any] | AsyncGenerator[str, None]) -> Any:
+    def _stream(self, chunks: Generator[str, None, Any] | AsyncGenerator[str]) -> Any:
         """Runs a generator. The host keeps its text, which a forwarded child adds to."""
 
         async def stream() -> Any:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from agentreach.wire import jsontext
 from agentreach.wire.operations import DEFAULT_OPERATION
+from agentreach.wire.signatures import signature_of
 
 if TYPE_CHECKING:
     from agent_reach_sdk._handlers import Handler
@@ -27,7 +28,7 @@ class Execute:
     takes_context = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        inspect.signature(function).bind(None, None)
+        signature_of(function).bind(None, None)
         self._function = function
         streams_async = inspect.isasyncgenfunction(function)
         self._streams = streams_async or inspect.isgeneratorfunction(function)
@@ -38,7 +39,7 @@ class Execute:
         return context._stream(result) if self._streams else result
 
 
-Runnable: TypeAlias = "Handler | Execute"
+type Runnable = "Handler | Execute"
 
 
 def declaration(runnable: Runnable) -> bytes:
@@ -48,7 +49,7 @@ def declaration(runnable: Runnable) -> bytes:
     return runnable.capability.to_proto().SerializeToString()
 
 
-def _by_signature(function: Callable[..., Any], name: str, fields: dict[str, Any]) -> "Handler":
+def _by_signature(function: Callable[..., Any], name: str, fields: dict[str, Any]) -> Handler:
     # Late: the SDK takes longer to import than all the rest of a worker.
     from agent_reach_sdk._handlers import Handler
 
@@ -84,7 +85,7 @@ def load(
         if not callable(function):
             wanted = "execute(args, context)" if from_config else f"{operation}(…)"
             raise TypeError(f"it defines no function {wanted}, nor a BaseSkill subclass")
-        by_position = list(inspect.signature(function).parameters) == ["args", "context"] or (
+        by_position = list(signature_of(function).parameters) == ["args", "context"] or (
             from_config and function is getattr(module, "execute", None)
         )
         found[operation] = Execute(function) if by_position else _by_signature(function, name, {})

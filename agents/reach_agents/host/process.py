@@ -67,7 +67,7 @@ class Process:
     async def receive(self) -> Frame:
         try:
             return frames.decode(await self._reader.readuntil())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             await asyncio.wait([self.ended], timeout=1)
         self.kill()
         status = await asyncio.shield(self.ended)

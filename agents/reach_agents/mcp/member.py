@@ -16,7 +16,7 @@ Skills = dict[str, common_pb2.Skill]
 class _Tool(Handler):
     """Passes the payload whole, so that a tool may have an argument called `ctx`."""
 
-    def __init__(self, member: "Member", tool: str) -> None:
+    def __init__(self, member: Member, tool: str) -> None:
         super().__init__(self._run, "tool", {})
         self._member = member
         self._tool = tool

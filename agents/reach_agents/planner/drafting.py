@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -15,8 +15,6 @@ from reach_model.chain import Chain
 from reach_model.chain_compile import compile_chain
 from reach_model.chain_expressions import path_text
 from reach_model.documents import parse
-
-T = TypeVar("T")
 
 MAX_STEPS = 8
 MAX_REASON_CHARS = 200
@@ -81,7 +79,7 @@ class Step:
     skill: Offered
     reason: str
     text: str
-    uses: tuple["Step", ...]
+    uses: tuple[Step, ...]
 
     @property
     def takes_arguments(self) -> bool:
@@ -201,7 +199,7 @@ def to_chain(steps: Sequence[Step], answers: Sequence[Any]) -> dict[str, Any]:
     return flow
 
 
-def _shaped(answer: Any, shape: type[T]) -> T:
+def _shaped[T](answer: Any, shape: type[T]) -> T:
     try:
         return msgspec.convert(answer, shape)
     except msgspec.ValidationError as error:

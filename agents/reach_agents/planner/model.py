@@ -39,11 +39,11 @@ class Model:
         }
         try:
             content = (await self._post(request))["choices"][0]["message"]["content"]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise _failed("did not answer as a chat completions endpoint does") from None
         try:
             return jsontext.loads(content or "", "answer")
-        except (ReachError, TypeError):
+        except ReachError, TypeError:
             raise Unusable("the answer was not JSON, or was cut off") from None
 
     async def _post(self, request: object) -> Any:

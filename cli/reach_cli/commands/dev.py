@@ -105,7 +105,7 @@ def _choose_port(asked: int | None, record: Path) -> int:
     """Prefers the last run's ports, so that its agents find the mesh again."""
     try:
         last = int(record.read_text())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         last = 0
     if asked == 0:
         return last if last and not first_in_use(last, PORT_COUNT) else free_block(PORT_COUNT)

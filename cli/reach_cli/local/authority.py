@@ -33,7 +33,7 @@ class Authority:
             # Any further certificates in the file are trusted too, as during a rotation.
             self._certificate = x509.load_pem_x509_certificate(self.file.read_bytes())
             loaded = serialization.load_pem_private_key(key_file.read_bytes(), None)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             loaded = None
         if not (
             isinstance(loaded, ec.EllipticCurvePrivateKey)

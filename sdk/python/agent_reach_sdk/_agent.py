@@ -4,7 +4,7 @@ import asyncio
 import atexit
 from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from agent_reach_sdk import _blocking, _commands, _files, _search
 from agent_reach_sdk._async_agent import DRAIN_TIMEOUT_S, Connected
@@ -20,11 +20,9 @@ from agentreach.wire.credentials import find_target
 from agentreach.wire.errors import ReachError
 from agentreach.wire.limits import DEFAULT_TOP_K
 
-T = TypeVar("T")
-
 EXIT_DRAIN_S = 0.5  # for a process that ends without close(): time for results to be acknowledged
 
-_open_agents: set["Agent"] = set()
+_open_agents: set[Agent] = set()
 
 
 class Agent(Connected):
@@ -175,7 +173,7 @@ class Agent(Connected):
             return tool_call.failure(error)
 
 
-def _run(job: Coroutine[Any, Any, T]) -> T:
+def _run[T](job: Coroutine[Any, Any, T]) -> T:
     return _blocking.run(_blocking.background_loop(), job)
 
 

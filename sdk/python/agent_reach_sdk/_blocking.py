@@ -6,11 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from agentreach.wire.errors import ReachError
-
-T = TypeVar("T")
 
 _starting = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -48,7 +46,7 @@ def check_may_block(loop: asyncio.AbstractEventLoop) -> None:
         raise ReachError("INVALID_ARGUMENT", message)
 
 
-def run(loop: asyncio.AbstractEventLoop, job: Coroutine[Any, Any, T]) -> T:
+def run[T](loop: asyncio.AbstractEventLoop, job: Coroutine[Any, Any, T]) -> T:
     """Runs the coroutine on the loop and waits for it. Ctrl-C cancels it."""
     try:
         check_may_block(loop)
@@ -62,7 +60,7 @@ def run(loop: asyncio.AbstractEventLoop, job: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-class Latch(Generic[T]):
+class Latch[T]:
     """A future for one waiting thread, at a fraction of the cost of the standard one."""
 
     __slots__ = ("_abandoned", "_lock", "_value")

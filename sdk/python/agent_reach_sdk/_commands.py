@@ -82,7 +82,7 @@ def question(
     request.skill = request.payload_json = ""
     try:
         request.question.text, request.question.schema_json = text, schema_json
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ReachError("INVALID_ARGUMENT", f"a question is text, not {text!r:.80}") from None
     limits.check_size("question", request.question.text, limits.MAX_QUESTION_BYTES)
     limits.check_size("question's schema", schema_json, limits.MAX_QUESTION_BYTES)

@@ -110,7 +110,7 @@ class _Context:
         """Tells watchers how far the task is, from 0 to 1."""
         try:
             fraction = min(1.0, max(0.0, float(fraction)))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             problem = f"progress takes a number from 0 to 1 first, not {fraction!r:.80}"
             raise ReachError("INVALID_ARGUMENT", problem) from None
         message = _commands.brief(message)
@@ -329,7 +329,7 @@ class AsyncTaskContext(_Context):
     async def download(self, file: str | File, to: StrPath | None = None) -> Path:
         return await self._download(file, to)
 
-    async def _stream(self, chunks: AsyncGenerator[str, None]) -> str:
+    async def _stream(self, chunks: AsyncGenerator[str]) -> str:
         self._transcript.keep_all = True
         async with aclosing(chunks):
             async for chunk in chunks:

@@ -10,6 +10,7 @@ from typing import Any
 from agent_reach_sdk._capability import Capability
 from agentreach.wire import jsontext
 from agentreach.wire.errors import ReachError
+from agentreach.wire.signatures import signature_of
 
 
 class Handler:
@@ -54,7 +55,7 @@ class Handler:
         function = self._function
         named: list[inspect.Parameter] = []
         open_ended = False
-        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        for position, parameter in enumerate(signature_of(function).parameters.values()):
             if parameter.kind is parameter.VAR_KEYWORD:
                 open_ended = True
             elif _is_context(parameter) and not self._context_name:
@@ -86,8 +87,8 @@ def _resolved(function: Callable[..., Any], written: Mapping[str, Any]) -> dict[
 def _declared_output(function: Callable[..., Any]) -> Any:
     """The schema of a return hint that names its fields, if it has one."""
     try:
-        hint = _resolved(function, {"hint": inspect.signature(function).return_annotation})["hint"]
-    except (NameError, TypeError):  # The hint is for checkers alone.
+        hint = _resolved(function, {"hint": signature_of(function).return_annotation})["hint"]
+    except NameError, TypeError:  # The hint is for checkers alone.
         return None
     is_typed_dict = hasattr(hint, "__required_keys__")
     if not (is_typed_dict or dataclasses.is_dataclass(hint) or hasattr(hint, "model_fields")):
@@ -99,7 +100,8 @@ def _declared_output(function: Callable[..., Any]) -> Any:
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
-    hint = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    written = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+    hint = getattr(written, "__name__", str(written))
     named = hint.strip("'\"").rpartition(".")[2]
     return parameter.name == "ctx" or named in ("TaskContext", "AsyncTaskContext")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -13,8 +13,6 @@ from agentreach.wire.channels import bearer
 from agentreach.wire.errors import ReachError
 from agentreach.wire.retry import is_outage
 from agentreach.wire.streams import exchange
-
-T = TypeVar("T")
 
 
 class Line:
@@ -55,7 +53,7 @@ class Line:
             raise ReachError.from_proto(response.error)
         return response.renewed.next_in_ms / 1000
 
-    async def _wait(self, answer: asyncio.Future[T], timeout: float) -> T:
+    async def _wait[T](self, answer: asyncio.Future[T], timeout: float) -> T:
         if not answer.done():
             either: list[asyncio.Future[Any]] = [answer, self.running]
             await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

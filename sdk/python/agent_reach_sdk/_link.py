@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 import grpc
 from google.protobuf.message import Message
@@ -24,8 +24,7 @@ from agentreach.wire.retry import DICE, is_outage, through_outages
 from agentreach.wire.status import reach_errors
 from agentreach.wire.transfers import Transfers
 
-Response = TypeVar("Response")
-Rpc = Callable[[grpc.aio.Channel], grpc.aio.UnaryUnaryMultiCallable[Any, Response]]
+type Rpc[Response] = Callable[[grpc.aio.Channel], grpc.aio.UnaryUnaryMultiCallable[Any, Response]]
 # Each has its own connection to an address, opened when first used. On a slow link a heartbeat
 # would otherwise wait behind a payload until its lease ran out, and a call behind a file.
 Traffic = Literal["registry", "streams", "occasional"]
@@ -102,7 +101,7 @@ class Link:
         for channel in self._channels.values():
             await channel.close()
 
-    async def call(
+    async def call[Response](
         self, rpc: Rpc[Response], request: Message, timeout: float = RPC_TIMEOUT_S, token: str = ""
     ) -> Response:
         """One unary call to a registry, or through it to another service."""
@@ -120,7 +119,9 @@ class Link:
         await self.call(lambda channel: RegistryServiceStub(channel).Heartbeat, request, timeout)
         return 0
 
-    async def _on_line(self, ask: Callable[[Line], Awaitable[Response]]) -> Response | None:
+    async def _on_line[Response](
+        self, ask: Callable[[Line], Awaitable[Response]]
+    ) -> Response | None:
         """Opens one if need be. None if the registry refuses it, which a plain call can explain."""
         line, address = self._line, self._registry()
         if not (line and line.open and (line.address, line.token) == (address, self._token)):
@@ -147,7 +148,7 @@ class Link:
                 self._registries.sort(key=lambda other: other == address)
             raise
 
-    async def call_executor(self, rpc: Rpc[Response], request: object) -> Response:
+    async def call_executor[Response](self, rpc: Rpc[Response], request: object) -> Response:
         async def once() -> Response:
             async with self.dial() as (channel, metadata):
                 return await rpc(channel)(request, metadata=metadata, timeout=PAYLOAD_TIMEOUT_S)
@@ -170,7 +171,7 @@ class Link:
                 self.failed(way, error)
             raise
 
-    async def patiently(self, call: Callable[[], Awaitable[Response]]) -> Response:
+    async def patiently[Response](self, call: Callable[[], Awaitable[Response]]) -> Response:
         async for attempt in through_outages(self.patience_s):
             with attempt:
                 response = await call()

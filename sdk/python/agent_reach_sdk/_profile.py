@@ -1,7 +1,7 @@
 """Who an agent is and what it offers: all that needs no connection."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from agent_reach_sdk._base_skill import BaseSkill, offerings
 from agent_reach_sdk._capability import Capability
@@ -10,8 +10,6 @@ from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
 from agentreach.wire.ids import new_id
 from agentreach.wire.limits import DEFAULT_HEARTBEAT_MS
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 DEFAULT_MAX_CONCURRENCY = 64
 DEFAULT_OUTAGE_TIMEOUT_S = 30.0
@@ -68,9 +66,11 @@ class Profile:
             raise ReachError("INVALID_ARGUMENT", f"agent {agent_id!r}: {error}") from None
 
     @overload
-    def skill(self, name: Function, /) -> Function: ...
+    def skill[Function: Callable[..., Any]](self, name: Function, /) -> Function: ...
     @overload
-    def skill(self, name: str | None = None, **fields: Any) -> Callable[[Function], Function]: ...
+    def skill[Function: Callable[..., Any]](
+        self, name: str | None = None, **fields: Any
+    ) -> Callable[[Function], Function]: ...
     def skill(self, name: Any = None, **fields: Any) -> Any:
         """Offers the function as a skill from the next register(), and returns it unchanged.
 
@@ -79,7 +79,7 @@ class Profile:
         if callable(name):
             return self.skill(**fields)(name)
 
-        def offer(function: Function) -> Function:
+        def offer[Function: Callable[..., Any]](function: Function) -> Function:
             skill = name or getattr(function, "__name__", "")
             if self._about.endpoint:
                 raise ReachError(

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from agentreach.wire.errors import ReachError
 
@@ -52,7 +51,7 @@ def returned_schema(hint: Any) -> dict[str, Any] | None:
                 hint.model_json_schema(False, schema_generator=_Plain, mode="serialization")
             )
         schema = msgspec.json.schema(hint)
-    except (TypeError, NameError, pydantic.PydanticUserError):
+    except TypeError, NameError, pydantic.PydanticUserError:
         return None
     return dict(schema["$defs"][schema["$ref"].rpartition("/")[2]], **{"$defs": schema["$defs"]})
 

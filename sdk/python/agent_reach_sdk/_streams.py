@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import grpc
 
@@ -12,10 +12,8 @@ from agentreach.wire.batcher import Batcher
 from agentreach.wire.errors import ReachError
 from agentreach.wire.streams import exchange
 
-Item = TypeVar("Item")
 
-
-class Stream(Generic[Item]):
+class Stream[Item]:
     """Counts as open from the executor's first response."""
 
     def __init__(self, link: Link, way: Way) -> None:
@@ -60,7 +58,7 @@ class Stream(Generic[Item]):
             raise
 
 
-async def stay_connected(
+async def stay_connected[Item](
     link: Link,
     connect: Callable[[], Awaitable[Stream[Item]]],
     should_move: Callable[[Way], bool] = lambda way: False,

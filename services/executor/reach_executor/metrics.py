@@ -109,7 +109,7 @@ def follow_sla(worker: WorkerId, agent: Agent | None) -> None:
 class Tasks(Collector):
     """Runs in the scraping thread, so it copies whatever the loop may change."""
 
-    def __init__(self, live: Mapping[str, "Live"]) -> None:
+    def __init__(self, live: Mapping[str, Live]) -> None:
         self._live = live
 
     def collect(self) -> Iterator[Metric]:

@@ -39,7 +39,7 @@ class Sessions:
     @contextmanager
     def for_submit(
         self, request: SubmitRequest, token: str, channel: grpc.aio.Channel
-    ) -> Iterator["Session | None"]:
+    ) -> Iterator[Session | None]:
         """Gives None where a unary call is better."""
         key = token, channel
         self._open_submits[token] += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from agentreach.v1.common_pb2 import Agent, Document, Identity, Skill
 from agentreach.v1.registry_pb2 import (
@@ -27,7 +27,6 @@ from reach_registry.feed import Feed
 from reach_registry.store import Changes, Item
 from reach_server import logs
 
-T = TypeVar("T")
 DocumentId = tuple[str, str]  # kind and name
 MAX_VERSIONS_AWAY = 4
 MAX_DEPARTED = 8
@@ -267,7 +266,7 @@ def readable(document: Document) -> object | None:
         return None
 
 
-def _set(table: dict[str, T], key: str, value: T | None) -> None:
+def _set[T](table: dict[str, T], key: str, value: T | None) -> None:
     if value is None:
         table.pop(key, None)
     else:

@@ -74,7 +74,7 @@ class Feed:
         for watcher in self._watchers:
             watcher.woken.set()
 
-    async def watch(self, topics: Collection[int]) -> AsyncGenerator[WatchResponse, None]:
+    async def watch(self, topics: Collection[int]) -> AsyncGenerator[WatchResponse]:
         watcher = _Watcher(set(topics) - ({TOPIC_PRESENCE} if TOPIC_AGENTS in topics else set()))
         self._watchers.add(watcher)
         told = None

@@ -82,7 +82,7 @@ class Issuers:
                         issuer=issuer.issuer,
                         leeway=CLOCK_LEEWAY_S,
                     )
-                except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError, ValueError):
+                except jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError, ValueError:
                     continue
         raise jwt.InvalidTokenError("none of its issuer's keys signed it")
 

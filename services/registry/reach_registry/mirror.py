@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from agentreach.wire.errors import ReachError
@@ -13,8 +13,6 @@ from agentreach.wire.retry import is_outage, keep_running, through_outages
 from reach_registry import blobs
 from reach_registry.store import Changes, Item, OnChanges, Store, Write, unavailable
 from reach_server import logs
-
-T = TypeVar("T")
 
 # Long enough for etcd to elect a leader. After this long without the store, writes fail at once.
 PATIENCE_S = 4.0
@@ -49,7 +47,7 @@ class Mirror:
     async def follow(self) -> NoReturn:
         await keep_running(self._list_and_watch, self._lost)
 
-    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def patiently[T](self, call: Callable[[], Awaitable[T]]) -> T:
         """Retries through a change of leader or member, but not through an outage."""
         async for attempt in through_outages(RETRY_S):
             if self._stale_since and time.monotonic() - self._stale_since > PATIENCE_S:
@@ -58,7 +56,7 @@ class Mirror:
                 return await call()
         raise ReachError("STORE_UNAVAILABLE", self.failure, retryable=True)
 
-    async def transact(
+    async def transact[T](
         self, guarded: Collection[str], decide: Callable[[Write], T], reads: Collection[str] = ()
     ) -> T:
         """Commits what `decide` adds to the write, and returns once the mirror shows it.

@@ -38,7 +38,7 @@ class Relay:
         handlers = {method.name: self._method(service, method) for method in descriptor.methods}
         return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
 
-    def _method(self, service: str, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+    def _method(self, service: str, method: MethodDescriptor) -> grpc.RpcMethodHandler[Any, Any]:
         path = f"/{method.containing_service.full_name}/{method.name}"
 
         async def relay(request: Any, context: Context) -> bytes | None:

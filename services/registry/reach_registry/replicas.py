@@ -27,7 +27,7 @@ class Replicas:
         # The others live on when this registry stops, and announce themselves to another.
         self.stopping = False
 
-    async def listing(self, replica: Replica) -> AsyncGenerator[None, None]:
+    async def listing(self, replica: Replica) -> AsyncGenerator[None]:
         """Yields once the replica is listed, and keeps it so until it is closed."""
         check_id("replica_id", replica.replica_id)
         if not (replica.service and replica.address) or replica.ByteSize() > MAX_REPLICA_BYTES:

@@ -75,7 +75,7 @@ class Planner:
         declarations = self._catalogue.supplies[name].declarations
         return max(reversed(visible), key=lambda at: parse_version(declarations[at].version))
 
-    def _resolve(self, requested: str) -> "tuple[str, router_pb2.NameMatch.ValueType]":
+    def _resolve(self, requested: str) -> tuple[str, router_pb2.NameMatch.ValueType]:
         catalogue, nothing = self._catalogue, ("", router_pb2.NAME_MATCH_UNSPECIFIED)
         if own := self._own(requested):
             return (own, router_pb2.NAME_MATCH_EXACT) if self._declarations(own) else nothing

@@ -3,17 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Generic, NoReturn, TypeVar
+from typing import NoReturn
 
 from agentreach.wire.limits import BATCH_BYTES, BATCH_ITEMS
-
-T = TypeVar("T")
 
 FULL_BATCHES = 4
 FULL_BYTES = FULL_BATCHES * BATCH_BYTES
 
 
-class Batcher(Generic[T]):
+class Batcher[T]:
     """Sends what has queued while the last send was in flight. There is no timer.
 
     `run` is the only sender, which is what a `grpc.aio` stream requires.

@@ -138,7 +138,7 @@ def _ask_gateway(url: str) -> tuple[str, bool]:
             cause = HUNG_UP
         message = f"cannot reach the gateway at {url}: {cause}"
         raise ReachError("UNAVAILABLE", message, retryable=True) from None
-    except (ReachError, ValueError, KeyError, TypeError, http.client.HTTPException):
+    except ReachError, ValueError, KeyError, TypeError, http.client.HTTPException:
         message = (
             f"{url} is not an Agent-Reach gateway; give a registry as HOST:PORT, without http://"
         )
@@ -197,7 +197,7 @@ def _live_dev() -> dict[str, str]:
         words = shlex.split((dev_dir() / "env").read_text(), comments=True)
         if not _is_locked(dev_dir() / "lock"):
             return {}
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     found = dict(word.split("=", 1) for word in words if "=" in word)
     return found if {"REACH_ADDRESS", "REACH_TOKEN"} <= found.keys() else {}

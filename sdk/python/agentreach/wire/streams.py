@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import grpc
 
@@ -10,15 +9,11 @@ from agentreach.wire.batcher import Batcher
 from agentreach.wire.status import reach_errors
 from agentreach.wire.tasks import first_to_end
 
-Item = TypeVar("Item")
-Request = TypeVar("Request")
-Response = TypeVar("Response")
-
 # The initial metadata of a two-way stream whose token was found good.
 ACCEPTED = ("reach-accepted", "1")
 
 
-async def accepted(call: "grpc.aio.StreamStreamCall[Request, Response]") -> None:
+async def accepted[Request, Response](call: grpc.aio.StreamStreamCall[Request, Response]) -> None:
     """Waits until the server has taken the stream, and raises if it has refused it.
 
     A write that meets a refusal makes grpc.aio replace the refusal's status with INTERNAL.
@@ -27,7 +22,7 @@ async def accepted(call: "grpc.aio.StreamStreamCall[Request, Response]") -> None
         await call.read()
 
 
-async def exchange(
+async def exchange[Request, Response, Item](
     call: grpc.aio.StreamStreamCall[Request, Response],
     outgoing: Batcher[Item],
     pack: Callable[[list[Item]], Request],
@@ -38,7 +33,7 @@ async def exchange(
     async def write(items: list[Item]) -> None:
         try:
             await call.write(pack(items))
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        except grpc.aio.AioRpcError, asyncio.InvalidStateError:
             # Only the reading half learns the true status, and it is about to.
             await asyncio.Event().wait()
 

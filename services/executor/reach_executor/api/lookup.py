@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import grpc
 import sqlalchemy as sa
@@ -28,7 +28,6 @@ from reach_server.sql import Database
 if TYPE_CHECKING:
     from agentreach.v1.executor_pb2_grpc import ExecutorServiceAsyncStub
 
-T = TypeVar("T")
 
 ADOPTION_WAIT_S = 15.0  # how long a request waits for a dead executor's tasks to find an owner
 RETRY_S = 0.1
@@ -52,7 +51,7 @@ class Asker:
 class Peer:
     """The owner of a task, to be asked in the caller's name."""
 
-    stub: "ExecutorServiceAsyncStub"
+    stub: ExecutorServiceAsyncStub
     metadata: Metadata
     channel: grpc.aio.Channel
 
@@ -68,7 +67,7 @@ class Lookup:
         self._last_pages = Loader(database, queries.small_last_pages)
         self._ownerless = 0  # requests that are waiting to look again
 
-    async def read(self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
+    async def read[T](self, asker: Asker, query: Callable[[sa.Connection], T]) -> T:
         async with asker.turn():
             return await self._database.read(query)
 
@@ -101,7 +100,7 @@ class Lookup:
                 return found
         raise not_found(task_id)
 
-    async def at_owner(
+    async def at_owner[T](
         self, found: queries.Stored, asker: Asker, ask: Callable[[Peer], Awaitable[T]]
     ) -> T | None:
         """None, after a pause, if the owner is gone and the task must be looked for again."""

@@ -19,7 +19,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     unsettled: tuple[int, ...]  # the attempts that may still be running, even if a later one won
     secret_fields: tuple[str, ...]
     # Of a chain that is undone as one: its steps that have such attempts, without their data.
-    unsettled_steps: tuple["Effect", ...] = ()
+    unsettled_steps: tuple[Effect, ...] = ()
 
     @property
     def in_doubt(self) -> bool:
@@ -27,7 +27,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
         return bool(self.unsettled) and not self.output_json
 
     @property
-    def still_writing(self) -> tuple["Effect", ...]:
+    def still_writing(self) -> tuple[Effect, ...]:
         """What must have stopped before it is undone."""
         return (*self.unsettled_steps, self) if self.unsettled else self.unsettled_steps
 

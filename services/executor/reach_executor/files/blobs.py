@@ -13,15 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from agentreach.wire.errors import ReachError
 from reach_server import logs
-
-T = TypeVar("T")
 
 THREADS = 8
 RETRIES = 3  # Clients try again too, so a bucket that is away should be reported soon.
@@ -79,7 +76,7 @@ class Blobs:
 
         await self._run(delete)
 
-    async def _run(self, job: Callable[[], T]) -> T:
+    async def _run[T](self, job: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, job)
         except (BaseError, OSError) as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -10,8 +9,6 @@ from agentreach.wire.errors import ReachError
 from reach_executor.store import inbox
 from reach_executor.store.writer import Commit
 from reach_server.sql import Database
-
-T = TypeVar("T")
 
 
 class TaskDatabase(Database):
@@ -23,19 +20,19 @@ class TaskDatabase(Database):
         if not (self.is_sqlite and self._transact(partial(self._inbox.add, commit), begin=False)):
             await self.write(commit.run)
 
-    async def read(self, query: Callable[[sa.Connection], T]) -> T:
+    async def read[T](self, query: Callable[[sa.Connection], T]) -> T:
         try:
             await self._file()
         except ReachError:
             return await super().write(partial(self._read_without_disk, query))
         return await super().read(query)
 
-    async def read_filed(self, query: Callable[[sa.Connection], T]) -> T:
+    async def read_filed[T](self, query: Callable[[sa.Connection], T]) -> T:
         """Fails on a full disk. The outbox needs this: its ids differ from filing to filing."""
         await self._file()
         return await super().read(query)
 
-    async def write(self, change: Callable[[sa.Connection], T]) -> T:
+    async def write[T](self, change: Callable[[sa.Connection], T]) -> T:
         def after_filing(connection: sa.Connection) -> T:
             if self._inbox.size:
                 inbox.file(connection)
@@ -50,7 +47,7 @@ class TaskDatabase(Database):
             await self.write(lambda connection: None)
 
     @staticmethod
-    def _read_without_disk(query: Callable[[sa.Connection], T], connection: sa.Connection) -> T:
+    def _read_without_disk[T](query: Callable[[sa.Connection], T], connection: sa.Connection) -> T:
         """A full disk must not stop reads, so this one sees a filing that is then undone."""
         inbox.file(connection)
         result = query(connection)

@@ -2,20 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
-from typing import Generic, NoReturn, TypeVar
+from typing import NoReturn
 
 import sqlalchemy as sa
 
 from agentreach.wire.batcher import Batcher
 from reach_server.sql import Database
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-
 KEYS_PER_READ = 128
 
 
-class Loader(Generic[Key, Value]):
+class Loader[Key, Value]:
     """When an executor dies, all who waited on it ask at once, and a read costs a millisecond.
 
     A key never joins a read that has begun, so it sees all that was committed before it was asked.

@@ -47,7 +47,7 @@ class Endpoints:
         self.key = SigningKey()
 
     @cached_property
-    def _http(self) -> "HttpCalls":
+    def _http(self) -> HttpCalls:
         # aiohttp takes a fifth of a second to import, and many meshes never need it.
         from reach_executor.transports.http import HttpCalls
 

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import aclosing, suppress
-from typing import TypeVar
 
 from agent_reach_sdk._tools import _LOOKS_RENAMED
 from agentreach.v1 import common_pb2
@@ -12,16 +11,13 @@ from agentreach.wire.retry import is_outage
 from reach_gateway.mcp import tools
 from reach_gateway.mesh import Mesh
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-
 # A declaration only shapes a call; the executor authorizes each one afresh.
 FRESH_S = 1.0
 REFRESH_PATIENCE_S = 1.0
 MAX_REMEMBERED = 10_000
 
 
-def remember(memory: dict[Key, Value], key: Key, value: Value) -> None:
+def remember[Key, Value](memory: dict[Key, Value], key: Key, value: Value) -> None:
     if key not in memory and len(memory) >= MAX_REMEMBERED:
         del memory[next(iter(memory))]
     memory[key] = value

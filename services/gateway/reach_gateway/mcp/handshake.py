@@ -80,7 +80,7 @@ class HandshakeTransport:
             call.cancel_requested.set()
         return call is not None
 
-    async def _answer(self, exchange: "_Exchange", version: str) -> None:
+    async def _answer(self, exchange: _Exchange, version: str) -> None:
         request, message = exchange.request, exchange.message
         reply = _error(REQUEST_CANCELLED, "the request was cancelled")
         headers = {}

@@ -23,7 +23,7 @@ class Exchange:
     http: Request
     token: str
     mesh: Mesh
-    endpoint: "Endpoint"
+    endpoint: Endpoint
 
     async def request(self) -> Any:
         """The RPC's request: from the path, and from the body of a POST or else the query."""

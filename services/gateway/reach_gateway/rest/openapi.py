@@ -48,7 +48,7 @@ def describe(groups: Mapping[str, Sequence[Endpoint]]) -> Json:
     }
 
 
-def _operation(endpoint: Endpoint, schemas: "_Schemas") -> Json:
+def _operation(endpoint: Endpoint, schemas: _Schemas) -> Json:
     request: Any = endpoint.rpc.DESCRIPTOR
     documented = endpoint.documented
     parameters = [
@@ -84,7 +84,7 @@ def _operation(endpoint: Endpoint, schemas: "_Schemas") -> Json:
     }
 
 
-def _registration(schemas: "_Schemas") -> Json:
+def _registration(schemas: _Schemas) -> Json:
     agent = schemas.object(common_pb2.Agent.DESCRIPTOR, agents.SET_BY_THE_MESH)
     capability = schemas.object(common_pb2.Skill.DESCRIPTOR, ("name",))
     capability["properties"]["skill"] = {"type": "string"}

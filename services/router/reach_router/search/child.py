@@ -37,7 +37,7 @@ class Child:
         self._waiting: dict[int, asyncio.Future[Answer]] = {}
 
     @classmethod
-    async def start(cls, setup: Setup) -> "Child":
+    async def start(cls, setup: Setup) -> Child:
         inherited = {name: value for name, value in os.environ.items() if name[:6] != "REACH_"}
         child = cls(
             await asyncio.create_subprocess_exec(

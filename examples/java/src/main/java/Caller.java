@@ -5,7 +5,7 @@ import java.nio.charset.StandardCharsets;
 
 /** Calls a skill: progress goes to stderr, and the output to stdout. */
 public class Caller {
-  public static void main(String[] arguments) {
+  static void main(String[] arguments) {
     if (arguments.length != 2) fail("usage: Caller SKILL JSON");
     try {
       var request = SubmitRequest.newBuilder().setSkill(arguments[0]).setPayloadJson(arguments[1]);

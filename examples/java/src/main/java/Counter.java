@@ -84,8 +84,9 @@ public class Counter extends AgentServiceGrpc.AgentServiceImplBase {
     }
   }
 
-  public static void main(String[] arguments) throws Exception {
+  static void main() throws Exception {
     var server = NettyServerBuilder.forAddress(new InetSocketAddress("127.0.0.1", 0))
+        .executor(Executors.newVirtualThreadPerTaskExecutor())
         .maxInboundMessageSize(Mesh.MAX_MESSAGE_BYTES).addService(new Counter()).build().start();
     var skill = Skill.newBuilder().setName("count").setScope(Scope.SCOPE_READ_ONLY)
         .setAllowedCallers(CallerList.newBuilder().addCallers("visitor"));
@@ -97,7 +98,7 @@ public class Counter extends AgentServiceGrpc.AgentServiceImplBase {
     var stopping = new CountDownLatch(1);
     var stopped = new CompletableFuture<Void>();
     Runtime.getRuntime().addShutdownHook(new Thread(() -> { stopping.countDown(); stopped.join(); }));
-    System.out.println(AGENT_ID + " is ready");
+    IO.println(AGENT_ID + " is ready");
     while (!stopping.await(lease.getHeartbeatIntervalMs(), TimeUnit.MILLISECONDS)) mayFail(() -> renew(agent));
     mayFail(() -> Mesh.registry().deregister(DeregisterRequest.newBuilder().setInstanceId(lease.getInstanceId()).build()));
     server.shutdown().awaitTermination();

@@ -65,7 +65,7 @@ final class Mesh {
           && claims.get("aud").getAsString().equals(agentId)
           && claims.get("task_id").getAsString().equals(dispatch.getTaskId())
           && claims.get("exp").getAsLong() > System.currentTimeMillis() / 1000;
-    } catch (GeneralSecurityException | RuntimeException malformed) {
+    } catch (GeneralSecurityException | RuntimeException _) {
       return false;
     }
   }

@@ -1,8 +1,9 @@
 """Who is calling, and what their roles let them do."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
+
+from msgspec import Struct
 
 from agentreach.v1 import common_pb2
 from agentreach.wire.errors import ReachError
@@ -13,8 +14,9 @@ ROLES = ("admin", "approver", "auditor", "orchestrator", "service")
 OWNER_PREFIX = "owner:"
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True, array_like=True, dict=True):
+    """It is stored with each task, so a field may only be added last and with a default."""
+
     subject: str
     kind: str = "agent"
     roles: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import batched, chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 READ_THREADS = 4
+# Cheaper than a statement for each row. Every count up to this is a statement to keep prepared.
+SQLITE_ROWS_PER_INSERT = 16
+_SQLITE_OPTIONS = {"cached_statements": 256}
 _POSTGRES_OPTIONS = {
     "connect_timeout": 5,
     "tcp_user_timeout": 10_000,
@@ -47,6 +51,8 @@ _SQLITE_SETTINGS: tuple[str, ...] = (
     "PRAGMA synchronous = FULL",
     # Otherwise, on some builds, deleted payloads stay in the file's free pages.
     "PRAGMA secure_delete = ON",
+    # An insert of several rows keeps a journal of its own, which would otherwise go to a file.
+    "PRAGMA temp_store = MEMORY",
     "PRAGMA cache_size = -16384",
     "PRAGMA journal_size_limit = 67108864",
 )
@@ -154,7 +160,7 @@ def _unavailable(error: Exception) -> ReachError:
 def _create_engine(url: str) -> sa.Engine:
     scheme, _, rest = url.partition("://")
     if scheme == "sqlite" and rest.lstrip("/"):
-        engine, settings = sa.create_engine(url), _SQLITE_SETTINGS
+        engine, settings = sa.create_engine(url, connect_args=_SQLITE_OPTIONS), _SQLITE_SETTINGS
     elif scheme in ("postgres", "postgresql", "postgresql+psycopg"):
         try:
             engine = sa.create_engine(
@@ -234,12 +240,16 @@ class BulkInsert:
         """Returns the number of rows inserted or updated."""
         if not rows:
             return 0
-        driver, sql = _driver(connection), self._sql(connection.dialect)
+        driver, dialect = _driver(connection), connection.dialect
         if isinstance(driver, sqlite3.Connection):
-            return driver.executemany(sql, rows).rowcount
-        return driver.execute(sql, [list(column) for column in zip(*rows, strict=True)]).rowcount
+            return sum(
+                driver.execute(self._sql(dialect, len(some)), [*chain(*some)]).rowcount
+                for some in batched(rows, SQLITE_ROWS_PER_INSERT, strict=False)
+            )
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        return driver.execute(self._sql(dialect), columns).rowcount
 
-    def _compile(self, dialect: sa.Dialect) -> str:
+    def _compile(self, dialect: sa.Dialect, row_count: int = 0) -> str:
         table = self._table
         insert: sqlite.Insert | postgresql.Insert = sqlite.insert(table)
         names = [column.name for column in self._columns]
@@ -250,6 +260,8 @@ class BulkInsert:
             unnest = sa.text(f"unnest({arrays})")
             rows = sa.select(sa.text("*")).select_from(unnest)
             insert = postgresql.insert(table).from_select(names, rows)
+        else:
+            insert = insert.values([dict.fromkeys(names, 0)] * row_count)
         if self._update:
             changes = {name: insert.excluded[name] for name in self._update}
             insert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes)

@@ -1,6 +1,6 @@
 """Issues and revokes tokens, and publishes and retires the keys that sign them."""
 
-from dataclasses import replace
+from copy import replace
 
 from agentreach.v1.audit_pb2 import Record
 from agentreach.v1.registry_pb2 import (

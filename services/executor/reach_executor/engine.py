@@ -257,8 +257,11 @@ class Engine:
     def _retire(self, live: Live) -> None:
         task = live.task
         del self.live[task.id]
+        wanted_again = live.reply is None or live.was_awaited
         live.answer(task)
         self.telemetry.ended(task)
+        if not wanted_again:
+            return  # Keeping it would push what the next tasks use out of the processor's cache.
         self._ended[task.id] = live
         self._ended_bytes += live.memory_bytes
         while self._ended_bytes > ENDED_BYTES:

@@ -81,6 +81,11 @@ class Live:
             reply(outcome)
 
     @property
+    def was_awaited(self) -> bool:
+        """By a watcher or poller."""
+        return self._waiting is not None
+
+    @property
     def memory_bytes(self) -> int:
         task = self.task
         return 1024 + len(task.payload_json) + len(task.request.context_json) + self._recent_bytes

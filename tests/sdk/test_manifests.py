@@ -136,6 +136,11 @@ def test_the_context_and_the_result_may_have_hints_that_only_a_checker_can_resol
     assert Handler(handler, "skill", {}).call("ctx", '{"count": 2}') == ("ctx", 2)
     assert json.loads(manifest(handler).input_schema_json)["required"] == ["count"]
 
+    def from_a_submodule() -> json.unimported.Node:
+        pass
+
+    assert not manifest(from_a_submodule).output_schema_json
+
 
 def test_a_handler_that_could_not_be_called_is_refused():
     def opaque(connection: subprocess.Popen):
@@ -144,7 +149,19 @@ def test_a_handler_that_could_not_be_called_is_refused():
     def unresolved(value: Missing):  # noqa: F821
         pass
 
+    def from_a_submodule(value: json.unimported.Node):
+        pass
+
+    @dataclass
+    class Parcel:
+        content: Missing  # noqa: F821
+
+    def with_a_field(parcel: Parcel):
+        pass
+
     for function, problem in [
+        (from_a_submodule, "unimported"),
+        (with_a_field, "not imported at run time"),
         (lambda *values: None, "by name"),
         (opaque, "no JSON form"),
         (unresolved, "Missing"),

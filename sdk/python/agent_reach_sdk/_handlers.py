@@ -25,7 +25,7 @@ class Handler:
         self.is_async = streams_async or any(map(inspect.iscoroutinefunction, bodies))
         try:
             schema = self._read_signature()
-        except (TypeError, ValueError, NameError) as error:
+        except (TypeError, ValueError, NameError, AttributeError) as error:
             raise ReachError("INVALID_ARGUMENT", f"the handler of {name!r}: {error}") from None
         described = {"description": inspect.getdoc(function) if inspect.isroutine(function) else ""}
         if "input_schema_json" not in fields:
@@ -88,7 +88,7 @@ def _declared_output(function: Callable[..., Any]) -> Any:
     """The schema of a return hint that names its fields, if it has one."""
     try:
         hint = _resolved(function, {"hint": signature_of(function).return_annotation})["hint"]
-    except NameError, TypeError:  # The hint is for checkers alone.
+    except NameError, TypeError, AttributeError:  # The hint is for checkers alone.
         return None
     is_typed_dict = hasattr(hint, "__required_keys__")
     if not (is_typed_dict or dataclasses.is_dataclass(hint) or hasattr(hint, "model_fields")):

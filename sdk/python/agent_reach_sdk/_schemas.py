@@ -51,7 +51,7 @@ def returned_schema(hint: Any) -> dict[str, Any] | None:
                 hint.model_json_schema(False, schema_generator=_Plain, mode="serialization")
             )
         schema = msgspec.json.schema(hint)
-    except TypeError, NameError, pydantic.PydanticUserError:
+    except TypeError, NameError, AttributeError, pydantic.PydanticUserError:
         return None
     return dict(schema["$defs"][schema["$ref"].rpartition("/")[2]], **{"$defs": schema["$defs"]})
 
@@ -87,4 +87,6 @@ def _with_default(hint: Any, default: Any) -> Any:
 
 
 def _no_json_form(error: pydantic.PydanticUserError) -> TypeError:
+    if error.code == "class-not-fully-defined":
+        return TypeError("a field of one of its types has a hint that is not imported at run time")
     return TypeError(f"a type has no JSON form: {error.message.split('. ')[0]}")

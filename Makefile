@@ -18,7 +18,9 @@ $(READY): pyproject.toml uv.lock .python-version | $(UV)
 demo: $(READY)
 	@$(BIN)/reach demo $(if $(filter-out 0,$(ETCD)),--etcd-program "$$($(BIN)/python -m tools.programs etcd)")
 
+# The tests start hundreds of processes, which may not be allowed to write bytecode themselves.
 test: $(READY)
+	$(BIN)/python -m compileall -q agents chaos cli libs sdk/python services tools
 	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 verify: $(READY)

@@ -39,7 +39,7 @@ class Execute:
         return context._stream(result) if self._streams else result
 
 
-type Runnable = "Handler | Execute"
+type Runnable = Handler | Execute
 
 
 def declaration(runnable: Runnable) -> bytes:
